@@ -1,7 +1,7 @@
 """Time algorithm="native" against calling NCCL directly: python benchmarks/native_time.py [--ranks N]
 
 The ranks are streams of this process on one GPU, which needs NCCL 2.30 or later. Processes would take turns on the
-GPU, and hide any difference. Both sides use the same NCCL communicators and arrays.
+GPU, and hide any difference. All ways use the same NCCL communicators and arrays.
 """
 
 import argparse
@@ -21,10 +21,12 @@ from allsum.bench.timing import Graphs, time_streams, wait_for
 from allsum.collectives.network.joining import Choices, join_machine
 from allsum.runtime import nccl
 from allsum.runtime.devices import get_gpu
-from allsum.runtime.libraries import import_cupy
+from allsum.runtime.libraries import CUPY, import_cupy
 
 MEBIBYTES = (1, 8, 64, 256)
-TURNS, REPEATS = 3, 5  # the two ways take turns, so that a change in the host's load touches both
+TURNS, REPEATS = 7, 5  # the ways take turns, so that a change in the host's load touches all
+MODES = ("in a graph", "eager, host ahead", "eager, GPU idle", "host time of a rank")
+SLEEP = 'extern "C" __global__ void sleep() { for (int i = 0; i < 500; ++i) __nanosleep(100000); }'
 
 
 class Ranks:
@@ -44,16 +46,17 @@ class Ranks:
         self._comms = [allsum.Communicator(membership) for membership in self._comms]
 
     def calls(self, mebibytes: int) -> dict[str, Callable[[], None]]:
-        """One all-reduce of every rank, in each of the two ways. Both have run, and their results been checked."""
+        """One all-reduce of every rank, in each way. All have run, and their results been checked."""
         count, kind = mebibytes << 18, (nccl.DATA_TYPES["float32"], nccl.OPS["sum"])
-        direct, ours = [], []
+        direct, ours, plans = [], [], []
         for rank, (comm, stream) in enumerate(zip(self._comms, self._owners, strict=True)):
             x, out = self.inputs[rank][:count], self.outputs[rank][:count]
             queue = self._handles[rank], stream.ptr
             direct.append(partial(nccl.function("ncclAllReduce"), x.data.ptr, out.data.ptr, count, *kind, *queue))
             ours.append(partial(comm.all_reduce, x, algorithm="native", out=out, stream=stream))
+            plans.append(comm.plan("all_reduce", x, algorithm="native", out=out, stream=stream))
         # NCCL connects in its first call. In allsum's first, the ranks agree, so each needs a thread.
-        for first_call in (partial(in_one_group, direct), partial(in_threads, ours)):
+        for first_call in (partial(in_one_group, direct), partial(in_threads, ours), partial(in_one_group, plans)):
             for out in self.outputs:
                 out[:count].fill(0)
             import_cupy().cuda.Device().synchronize()
@@ -61,7 +64,8 @@ class Ranks:
             wait_for(self.streams)
             for out in self.outputs:
                 assert (out[:count] == len(ours) * (len(ours) + 1) // 2).all()
-        return {"NCCL": partial(in_one_group, direct), "allsum": partial(in_one_group, ours)}
+        ways = {"NCCL": direct, "all_reduce": ours, "a plan": plans}
+        return {way: partial(in_one_group, calls) for way, calls in ways.items()}
 
 
 def in_threads(calls: list[Callable[[], object]]) -> list:
@@ -79,8 +83,16 @@ def in_one_group(calls: list[Callable[[], object]]) -> None:
             call()
 
 
-def microseconds(call: Callable[[], None], streams: list[int], calls: int) -> tuple[float, float, float]:
-    """A call's time in a graph and eagerly, and the host's time for one rank's part in it."""
+def hold_up(streams: list[int]) -> None:
+    """Keep the streams busy for about 50 ms, in which the host gets ahead of it."""
+    cupy = import_cupy()
+    for stream in streams:
+        with CUPY.on_stream(0, stream):
+            cupy.RawKernel(SLEEP, "sleep")((1,), (1,), ())
+
+
+def microseconds(call: Callable[[], None], streams: list[int], calls: int) -> list[float]:
+    """A call's time in each of `MODES`."""
     host_seconds = []
 
     def repeat() -> None:
@@ -91,20 +103,24 @@ def microseconds(call: Callable[[], None], streams: list[int], calls: int) -> tu
 
     eager = time_streams(repeat, streams, REPEATS)[0]
     on_host = list(host_seconds)
+    hold_up(streams)
+    queued = time_streams(repeat, streams, REPEATS)[0]
     with Graphs(repeat, streams) as graphs:
         replayed = time_streams(graphs.replay, streams, REPEATS)[0]
-    return tuple(statistics.median(samples) / calls * 1e6 for samples in (replayed, eager, on_host))
+    return [statistics.median(samples) / calls * 1e6 for samples in (replayed, queued, eager, on_host)]
 
 
 def table(ranks: Ranks, cases: dict[int, dict[str, Callable[[], None]]]) -> Iterator[str]:
-    yield "{} ranks sharing one {}, NCCL {}.{}.{}; µs".format(len(ranks.streams), get_gpu(0).name, *nccl.version())
-    yield f"{'':>4}{'in a graph':>28}{'eager':>28}{'host time of a rank':>28}"
-    yield f"{'MiB':>4}" + f"{'NCCL':>12}{'allsum':>9}{'speed':>7}" * 3
+    yield "{} ranks sharing one {}, NCCL {}.{}.{}".format(len(ranks.streams), get_gpu(0).name, *nccl.version())
+    yield "µs, and NCCL's time over it"
+    yield f"{'MiB':>4} {'':12}" + "".join(f"{mode:>22}" for mode in MODES)
     for mebibytes, ways in cases.items():
-        calls = 100 if mebibytes <= 8 else 10
+        calls = 40 if mebibytes <= 8 else 5
         turns = [[microseconds(call, ranks.streams, calls) for call in ways.values()] for _ in range(TURNS)]
-        direct, ours = np.median(turns, axis=0)
-        yield f"{mebibytes:>4}" + "".join(f"{a:12.1f}{b:9.1f}{a / b:7.2f}" for a, b in zip(direct, ours, strict=True))
+        times = np.median(turns, axis=0)
+        for way, own in zip(ways, times, strict=True):
+            cells = (f"{ours:15.1f}{direct / ours:7.2f}" for direct, ours in zip(times[0], own, strict=True))
+            yield f"{mebibytes:>4} {way:12}" + "".join(cells)
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -90,6 +90,20 @@ def function(name: str) -> Any:
         raise AllsumError(f"{_library()._name} has no {name}; a later NCCL is needed") from None
     found.argtypes, found.errcheck = _SIGNATURES[name], _raise_on_failure
     return found
+
+
+def bind(name: str, *arguments: int) -> Callable[[int], None]:
+    """A quicker `function(name)` with fixed arguments. It takes the last, its stream, from one thread at a time."""
+    *kinds, _ = function(name).argtypes
+    bare, stream = _library()[name], c_void_p()
+    prepared = functools.partial(bare, *(kind(value) for kind, value in zip(kinds, arguments, strict=True)), stream)
+
+    def run(handle: int) -> None:
+        stream.value = handle
+        if status := prepared():
+            _raise_on_failure(status, bare, arguments)
+
+    return run
 
 
 def _raise_on_failure(status: Any, called: Any, arguments: Any) -> Any:

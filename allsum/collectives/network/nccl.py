@@ -33,25 +33,24 @@ from allsum.collectives.signature import UNEVEN_ALL_TO_ALL
 from allsum.collectives.transports import Step, Transport
 from allsum.collectives.transports.gpu_memory import GpuMemory
 from allsum.collectives.transports.ipc import IpcTransport
-from allsum.collectives.transports.ordering import StreamOrder, new_event
+from allsum.collectives.transports.ordering import Bookmark, StreamOrder
 from allsum.collectives.transports.peer import describe
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.arrays import Array, View, new_array
 from allsum.runtime.compiler import KernelSource
-from allsum.runtime.devices import Gpu, call, driver_library
+from allsum.runtime.devices import Gpu, call
 from allsum.runtime.dtypes import UINT8
 from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.layout import overlaps
 from allsum.runtime.libraries import Library
-from allsum.runtime.streams import Stream, handle_of, is_capturing
+from allsum.runtime.streams import Stream, handle_of
 
 # Larger windows pay less often for their launches and hops, and take more of the GPU's memory.
 WINDOW_BYTES, LEAST_SLOT_BYTES = 32 << 20, 256 << 10
 
 _BYTES = nccl.DATA_TYPES["uint8"]
 _IN_PROGRESS = 7  # ncclInProgress
-_NOT_READY, _RELAXED_CAPTURE = 600, 2  # CUDA_ERROR_NOT_READY, CU_STREAM_CAPTURE_MODE_RELAXED
 _END_SECONDS = 2.0  # how long ending NCCL's communicator may hold up the caller
 _HEAD_START_SECONDS = 0.4  # of a verdict, over the garbage that follows it
 _MOST_AGREED = 1 << 16
@@ -86,9 +85,7 @@ class NcclTransport(EngineTransport):
         self._seen_at, self._busy, self._captured = 0.0, False, False
         self._awaited = control.channel.peers
         identity = control.together("starting NCCL", lambda: self._prepare(sharing))[0]
-        with gpu.current():
-            self._order, self._event = StreamOrder(gpu), new_event()
-        self._event_argument = ctypes.c_void_p(int(self._event))
+        self._order, self._bookmark = StreamOrder(gpu), Bookmark(gpu)
         self._communicator = self._connect(identity)
         self.watch.aborts.append(functools.partial(self._end, abort=True))
         self.watch.find_stall = self._find_stall
@@ -171,7 +168,7 @@ class NcclTransport(EngineTransport):
         with contextlib.suppress(AllsumError):
             self._memory.close()
             self._order.close()
-            call("cuEventDestroy", self._event)
+            self._bookmark.close()
 
     def _prepare(self, sharing: bool) -> bytes | None:
         if nccl.version() < nccl.SHARED_GPU_SINCE and sharing:
@@ -197,14 +194,14 @@ class NcclTransport(EngineTransport):
         self,
         text: str,
         agree: Callable[[], object],
-        enqueue: Callable[[int], None],
+        enqueue: Action,
         library: Library,
         peers: frozenset[int] | None = None,
     ) -> Callable[[Stream], None]:
         """`peers` are those of a point-to-point call."""
         watch, order, index, current_handle = self.watch, self._order, self._gpu.index, library.current_handle
         collective, awaited = peers is None, self.control.channel.peers if peers is None else peers
-        record, event, stream_argument = driver_library().cuEventRecord, self._event_argument, ctypes.c_void_p
+        place_bookmark = self._bookmark.place
 
         def run(stream: Stream) -> None:
             handle = current_handle(index) if stream is None else handle_of(stream)
@@ -218,11 +215,8 @@ class NcclTransport(EngineTransport):
                         enqueue(handle)
                     else:
                         order.run(handle, stream, library, functools.partial(enqueue, handle))
-                    if is_capturing(handle):
+                    if not place_bookmark(handle):
                         self._captured = True
-                    elif record(event, stream_argument(handle)):
-                        with self._gpu.current():
-                            call("cuEventRecord", self._event, handle)
                 except BaseException as error:
                     watch.interrupted(error)
                 finally:
@@ -230,7 +224,7 @@ class NcclTransport(EngineTransport):
 
         return run
 
-    def _native(self, request: Request, x: View, out: View) -> Callable[[int], None] | None:
+    def _native(self, request: Request, x: View, out: View) -> Action | None:
         """NCCL's own collective, if it has one for this dtype and op."""
         signature = request.signature
         collective, nbytes = signature.collective, request.longest_bytes
@@ -242,38 +236,44 @@ class NcclTransport(EngineTransport):
                 return None
             name = "nccl" + collective.title().replace("_", "")
             options = nbytes // request.dtype.itemsize, nccl.DATA_TYPES[signature.dtype], nccl.OPS[signature.op]
-            enqueue = self._library_call(name, *options, *([signature.root] if collective == "reduce" else []))
+            prepare = self._library_call(name, *options, *([signature.root] if collective == "reduce" else []))
         elif collective == "broadcast":
-            enqueue = self._library_call("ncclBroadcast", nbytes, _BYTES, signature.root)
+            prepare = self._library_call("ncclBroadcast", nbytes, _BYTES, signature.root)
         elif collective == "all_gather" and even:
-            enqueue = self._library_call("ncclAllGather", nbytes, _BYTES)
+            prepare = self._library_call("ncclAllGather", nbytes, _BYTES)
         else:
 
-            def enqueue(source: int, target: int, stream: int) -> None:
-                self._send_and_receive(_at(source, request.sends), _at(target, request.receives), stream)
+            def prepare(source: int, target: int) -> Action:
+                sends, recvs = _at(source, request.sends), _at(target, request.receives)
+                return functools.partial(self._send_and_receive, sends, recvs)
 
         in_the_way = "all_to_all" in collective and overlaps(*x, *out)
         copies_x = (not x[1].contiguous or in_the_way) and any(span.nbytes for span in request.sends)
         copies_out = not out[1].contiguous and request.result_shape is not None
         if not (copies_x or copies_out):
-            return functools.partial(enqueue, x[0], out[0])
+            return prepare(x[0], out[0])
 
         def through_copies(stream: int) -> None:
             with contextlib.ExitStack() as unpacks:
                 source = unpacks.enter_context(self._stand_in(x, stream, True)) if copies_x else x[0]
                 target = unpacks.enter_context(self._stand_in(out, stream, False)) if copies_out else out[0]
-                enqueue(source, target, stream)
+                prepare(source, target)(stream)
 
         return through_copies
 
-    def _library_call(self, name: str, *options: int) -> Callable[[int, int, int], None]:
-        function, in_use = nccl.function(name), self._in_use
+    def _library_call(self, name: str, *options: int) -> Callable[[int, int], Action]:
+        def prepare(source: int, target: int) -> Action:
+            function, in_use = nccl.bind(name, source, target, *options, self._communicator), self._in_use
 
-        def enqueue(source: int, target: int, stream: int) -> None:
-            with in_use:
-                function(source, target, *options, self._communicator or self.watch.refuse(), stream)
+            def enqueue(stream: int) -> None:
+                with in_use:
+                    if not self._communicator:
+                        self.watch.refuse()
+                    function(stream)
 
-        return enqueue
+            return enqueue
+
+        return prepare
 
     def _send_and_receive(self, sends: Transfers, recvs: Transfers, stream: int) -> None:
         with self._in_use:
@@ -313,11 +313,8 @@ class NcclTransport(EngineTransport):
             self._check_header(transfer, header)
 
     def _find_stall(self) -> Stall | None:
-        """Runs on the watcher's thread, whose queries must not break another thread's capture."""
-        library, now = driver_library(), time.monotonic()
-        library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
-        with self._gpu.current():
-            unfinished = self._busy or library.cuEventQuery(self._event_argument) == _NOT_READY
+        """Runs on the watcher's thread."""
+        now, unfinished = time.monotonic(), self._busy or self._bookmark.is_ahead()
         if self._launches != self._launches_seen or not unfinished:
             self._launches_seen, self._seen_at = self._launches, now
             return None

@@ -1,16 +1,19 @@
 """Keep one communicator's GPU calls in order when they come on different streams, and wait for them."""
 
+import ctypes
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from allsum.errors import AllsumError
-from allsum.runtime.devices import Gpu, call, driver, error_name
+from allsum.runtime.devices import Gpu, call, driver, driver_library, error_name
 from allsum.runtime.libraries import Library
 from allsum.runtime.streams import Stream, is_capturing
 
 _DEFAULT_STREAMS = (0, 1)  # they last as long as the context
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
+_NOT_READY, _RELAXED_CAPTURE = 600, 2  # CUDA_ERROR_NOT_READY, CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def new_event() -> Any:
@@ -47,7 +50,7 @@ class StreamOrder:
         with gpu.current():
             self._event, self._bare_event = new_event(), new_event()
 
-    def run(self, handle: int, stream: Stream, library: Library, launch: Callable[[], None]) -> None:
+    def run(self, handle: int, stream: Stream, library: Library, launch: Callable[[], object]) -> None:
         """Call `launch`, whose work on `handle` then follows all earlier calls."""
         self._libraries.add(library)
         with self._gpu.current():
@@ -86,6 +89,41 @@ class StreamOrder:
         self._held.clear()
         call("cuEventDestroy", self._event)
         call("cuEventDestroy", self._bare_event)
+
+
+class Bookmark:
+    """Shows another thread whether the GPU has got past the last call.
+
+    That thread cannot ask the stream itself, since a query breaks any capture that has begun on it meanwhile.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, library = gpu, driver_library()
+        with gpu.current():
+            self._event = ctypes.c_void_p(int(new_event()))
+        self._stream, self._capture = ctypes.c_void_p(), ctypes.c_int()
+        self._find_capture = functools.partial(library.cuStreamIsCapturing, self._stream, ctypes.byref(self._capture))
+        self._record = functools.partial(library.cuEventRecord, self._event, self._stream)
+
+    def place(self, stream: int) -> bool:
+        """After all that is now on `stream`, from one thread at a time. Returns False if that goes into a graph."""
+        self._stream.value = stream
+        if stream and not self._find_capture() and self._capture.value:
+            return False
+        if self._record():
+            with self._gpu.current():
+                call("cuEventRecord", self._event.value, stream)
+        return True
+
+    def is_ahead(self) -> bool:
+        """It relaxes the calling thread's capture mode, or the query would break another thread's capture."""
+        library = driver_library()
+        library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+        with self._gpu.current():
+            return library.cuEventQuery(self._event) == _NOT_READY
+
+    def close(self) -> None:
+        call("cuEventDestroy", self._event.value)
 
 
 def _poll(query: Callable[[Any], tuple[Any]], subject: Any) -> None:

@@ -5,6 +5,7 @@ Each call finishes before it returns, and kernels run in their CPU form.
 
 import collections
 import ctypes
+import functools
 import queue
 import threading
 import types
@@ -120,14 +121,13 @@ def install(patch):
     """Returns the mock, and a function that gives a communicator's host arrays to the NCCL transport."""
     library = MockNccl()
     patch.setattr(nccl, "function", lambda name: getattr(library, name))
+    patch.setattr(nccl, "bind", lambda name, *arguments: functools.partial(getattr(library, name), *arguments))
     patch.setattr(nccl, "version", lambda: (2, 30, 0))
     patch.setattr(nccl, "unique_id", lambda: np.random.default_rng().bytes(128))
     patch.setattr(nccl, "init_rank", library.init_rank)
-    driver = types.SimpleNamespace(cuEventRecord=lambda *_: 0, cuEventQuery=lambda _: 0)
-    driver.cuThreadExchangeStreamCaptureMode = lambda _: 0
-    patch.setattr(transport, "driver_library", lambda: driver)
     patch.setattr(transport, "call", lambda *_: None)
-    patch.setattr(transport, "new_event", lambda: 1)
+    bookmark = types.SimpleNamespace(place=lambda stream: True, is_ahead=lambda: False, close=lambda: None)
+    patch.setattr(transport, "Bookmark", lambda gpu: bookmark)
     patch.setattr(transport, "StreamOrder", lambda gpu: mock.Mock(settled=0))
     patch.setattr(transport, "GpuMemory", _Memory)
     patch.setattr(transport, "WINDOW_BYTES", host.WINDOW_BYTES)
