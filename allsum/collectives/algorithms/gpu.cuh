@@ -1,6 +1,8 @@
-// The vocabulary on a GPU. All inline PTX of the collectives is here.
+// The vocabulary on a GPU. All inline PTX of the collectives is here, but for the clock.
 // Whatever a peer may race with has .sys scope, and nothing is a read-modify-write or a non-coherent load.
 #pragma once
+
+#include "runtime/gpu_clock.cuh"
 
 #define KERNEL __global__ __launch_bounds__(kThreads, 1)
 #define PARAMETERS const __grid_constant__
@@ -96,12 +98,6 @@ DEVICE uint64 load_relaxed(const uint64* address) {
 
 DEVICE void store_relaxed(uint64* address, uint64 value) {
   asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-}
-
-DEVICE uint64 now_ns() {
-  uint64 time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
 }
 
 class Backoff {

@@ -42,6 +42,7 @@ struct Integers {
 struct Schedule {
   int tiles, heads, sequences, splits;
   int section;  // heads that are worked on together: as many as keep their operands in L2
+  int spared, sparing;  // see `deal` in hopper/forward_loads.cuh
 };
 
 // In step with program.py.

@@ -35,7 +35,8 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
     Accumulator<kRows, O::kKeys> scores = {};
     multiply_add<O::kKeyColumns>(scores, rows_of(queries.from(own_row, 0)), rows_of(stages.keys(stage)));
     block.apply(scores, scale, allowed);
-    if (softmax.weigh(scores)) softmax.rescale(output);
+    if (softmax.rebase(scores)) softmax.rescale(output);
+    softmax.weigh(scores);
     if constexpr (O::kDropout) {
       const Flags<kRows> kept = block.kept();
       scores.each([&](float& weight, int r, int c) { weight = kept.at(r, c) ? weight : 0; });

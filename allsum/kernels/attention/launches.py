@@ -25,6 +25,8 @@ class Schedule(NamedTuple):
     sequences: int
     splits: int
     section: int
+    spared: int = 0
+    sparing: int = 0
 
     @property
     def blocks(self) -> int:
@@ -64,7 +66,7 @@ class Launches:
         """The pieces of `Call` in call.cuh."""
         invocation, config, arrays = self.invocation, self.invocation.config, self.arrays | replaced
         geometry = struct.pack(
-            "10i2fIf5i",
+            "10i2fIf7i",
             *(invocation.batch, invocation.heads, invocation.heads // invocation.key_heads),
             *(invocation.queries, invocation.keys, invocation.new_keys, arrays["k"].operand.shape[0]),
             *(*band(config), config.causal == "top_left"),

@@ -40,6 +40,12 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// The larger of two floats, of which the first is not negative. Their bits then sort as integers, and from sm_90 one
+// instruction takes the largest of three integers.
+DEVICE float max_of_positive(float positive, float other) {
+  return bit_cast<float>(max(bit_cast<int>(positive), bit_cast<int>(other)));
+}
+
 // Good to 11 bits, which is as much as a 16-bit score holds.
 DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

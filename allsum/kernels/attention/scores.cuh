@@ -177,6 +177,7 @@ template <class O, int Rows> struct OnlineSoftmax {
 
   Exp exp;
   float base[kOwnRows], total[kOwnRows], correction[kOwnRows];  // `total` is this lane's share until `finish`
+  bool zero_fits = false;  // whether all of the warp's bases would do for a score of 0
 
   DEVICE OnlineSoftmax(float scale) : exp{scale} {
     UNROLL for (int r = 0; r < kOwnRows; ++r) base[r] = -infinity(), total[r] = 0;
@@ -184,10 +185,11 @@ template <class O, int Rows> struct OnlineSoftmax {
 
   DEVICE float finite_base(int r) const { return base[r] == -infinity() ? 0 : base[r]; }
 
-  // Turns scores into weights. If it returns true, sums over the earlier weights need `rescale`.
-  template <int Columns> DEVICE bool weigh(Accumulator<Rows, Columns>& scores) {
+  // Makes room for these scores. If it returns true, sums over the earlier weights need `rescale`.
+  template <int Columns> DEVICE bool rebase(Accumulator<Rows, Columns>& scores) {
     float peak[kOwnRows] = {};
-    scores.each([&](float score, int r, int c) { peak[r] = c ? fmaxf(peak[r], score) : score; });
+    if (zero_fits) scores.each([&](float score, int r, int) { peak[r] = max_of_positive(peak[r], score); });
+    else scores.each([&](float score, int r, int c) { peak[r] = c ? fmaxf(peak[r], score) : score; });
     bool outgrown = false;
     UNROLL for (int r = 0; r < kOwnRows; ++r) {
       peak[r] = exp.level(peak[r]);
@@ -195,18 +197,25 @@ template <class O, int Rows> struct OnlineSoftmax {
     }
     outgrown = any_lane(outgrown);
     if (outgrown) {
+      bool is_low = false;
       UNROLL for (int r = 0; r < kOwnRows; ++r) {
         float before = base[r], level = max_over<4>(peak[r]);
         base[r] = level > before + kSlack ? level - kLift : before;
         correction[r] = fast_exp2((before - finite_base(r)) * Exp::kLog2PerLevel);
         total[r] *= correction[r];
+        is_low |= base[r] + kSlack < 0;
       }
+      zero_fits = !any_lane(is_low);
     }
+    return outgrown;
+  }
+
+  // Turns scores into weights, after `rebase`.
+  template <int Columns> DEVICE void weigh(Accumulator<Rows, Columns>& scores) {
     scores.each([&](float& score, int r, int) {
       score = exp(score, finite_base(r));
       total[r] += score;
     });
-    return outgrown;
   }
 
   template <int Columns> DEVICE void rescale(Accumulator<Rows, Columns>& sum) const {

@@ -116,6 +116,19 @@ def test_more_tiles_than_multiprocessors(dim):
     check_both_passes("cuda", *inputs("bfloat16", 9, 16, 8, 70, 300, dim), window=(70, 0))
 
 
+@pytest.mark.parametrize(("heads", "length"), [(9, 4096), (17, 2048), (23, 1600), (55, 640), (34, 1024), (5, 7000)])
+@pytest.mark.gpus(1)
+def test_a_causal_head_has_the_same_bits_alone_and_among_others(heads, length):
+    """With these counts, the shortest tiles of the last heads are left until all blocks have done their pairs."""
+    import torch
+
+    generator = torch.Generator("cuda").manual_seed(0)
+    q, k, v = torch.randn((3, 1, heads, length, 128), generator=generator, dtype=torch.bfloat16, device="cuda")
+    together = flash_attention(q, k, v, causal=True, out=torch.full_like(q, torch.nan))
+    alone = [flash_attention(*(x[:, [head]] for x in (q, k, v)), causal=True) for head in range(heads)]
+    assert torch.equal(together, torch.cat(alone, 1))
+
+
 @pytest.mark.gpus(1)
 def test_long_sequences_which_have_tiles_of_their_own():
     q, k, v, _ = inputs("bfloat16", 1, 1, 1, 4097, 6200, 128)
@@ -163,11 +176,14 @@ def test_a_soft_cap_in_half_precision(device, dim):
     check_both_passes(device, *inputs("float16", 1, 2, 1, 150, 270, dim), softcap=2.0, causal=True)
 
 
+@pytest.mark.parametrize("start", [0, -35, -140], ids=["above 0", "through 0", "below 0"])
+@pytest.mark.parametrize("dtype", HALVES)
 @every_family
-def test_scores_that_keep_growing(device):
+def test_scores_that_keep_growing(device, dtype, start):
     """Each tile of keys outweighs all before it, so the running sums are rescaled again and again."""
-    q, k, v, _ = inputs("bfloat16", 1, 2, 1, 140, 700, 64)
-    q[..., 0], k[..., 0] = 8, np.arange(700) / 10
+    q, k, v, _ = inputs(dtype, 1, 2, 1, 140, 700, 64)
+    q[..., 0], k[..., 0] = 8, start + np.arange(700) / 10
+    q[:, 1, ::5, 0] = -8  # and these rows' scores fall, beside them
     assert_forward(*on(device, flash_attention, q, k, v, return_lse=True), q, k, v)
 
 
@@ -280,3 +296,19 @@ def test_float8_inputs_are_descaled(device, dtype, dim, per_head):
         x.astype(np.float32) * np.asarray(scale)[..., None, None] for x, scale in zip((q, k, v), descale, strict=True)
     )
     assert_forward(output, lse, q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("kind", ["even", "sharp", "sink", "negative"])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (128, 48), (256, 256), (192, 144)])
+def test_float8_products(device, dim, value_dim, kind):
+    """The error may be twice that of the plain formula with its weights in float8."""
+    q, k, v, _ = inputs("float8_e4m3fn", 1, 2, 1, 210, 900, dim, value_dim)
+    if kind == "sink":
+        q[..., 0], k[:, :, 0, 0] = 4, 2 * dim**0.5
+    if kind == "negative":
+        q[..., 0], k[..., 0] = 4, -3 * dim**0.5
+    options = {"causal": True, "softmax_scale": dim**-0.5 * (3 if kind == "sharp" else 1)}
+    output = on(device, flash_attention, q, k, v, float8_products=True, **options)
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+    weights = reference_attention(q, k, np.eye(900)[None, None], **options)
+    assert_accurate(output, weights @ v, weights.astype("float8_e4m3fn").astype(np.float64) @ v)

@@ -4,11 +4,11 @@ import dataclasses
 
 from allsum.kernels.attention.hopper import tiling
 from allsum.kernels.attention.hopper.tensor_map import tensor_map
-from allsum.kernels.attention.launches import Launches
+from allsum.kernels.attention.launches import Launches, Schedule
 from allsum.kernels.attention.portable import Backward
 from allsum.kernels.attention.problem import FmhaProblem
 from allsum.kernels.attention.program import Piece, Placed, Step, kernel_source
-from allsum.kernels.attention.tiling import capability
+from allsum.kernels.attention.tiling import capability, divide_up
 
 _ARCH = "sm_90a"
 _WARP_ROWS = 16
@@ -40,14 +40,27 @@ def _maps(arrays: dict[str, Placed], **box_rows: int) -> list[Piece]:
     return [tensor_map(arrays[name], rows) for name, rows in box_rows.items()]
 
 
+def _forward_schedule(launches: Launches, tile_queries: int) -> Schedule:
+    """What `deal` in forward_loads.cuh goes by."""
+    problem, invocation = launches.problem, launches.invocation
+    schedule = launches.schedule(launches.tile_count(invocation.queries, tile_queries), problem.nhead_q)
+    if invocation.packed:
+        return schedule._replace(section=min(_PACKED_KEY_HEADS * problem.nhead_q // problem.nhead_k, problem.nhead_q))
+    schedule = schedule._replace(section=1 + schedule.tiles % 2)  # whole pairs
+    rounds, left_over = divmod(schedule.blocks, 2 * invocation.multiprocessors)
+    is_triangle = problem.mask_type != "none" and not problem.window and problem.seqlen_k < 2 * problem.seqlen_q
+    if not (is_triangle and rounds and 0 < left_over <= invocation.multiprocessors):
+        return schedule
+    spared = 2 * divide_up(left_over, 2 * divide_up(schedule.heads * schedule.sequences, schedule.section))
+    if 2 * spared > schedule.tiles:
+        return schedule
+    return schedule._replace(spared=spared, sparing=divide_up(left_over, spared))
+
+
 def add_forward(launches: Launches) -> None:
     problem, invocation = launches.problem, launches.invocation
     tiles = tiling.forward_tiles(problem)
-    count = launches.tile_count(invocation.queries, tiles.queries)
-    schedule = launches.schedule(count, problem.nhead_q)
-    # See `deal` in forward_loads.cuh. Sections of whole pairs keep each pair's time the same.
-    alike = min(_PACKED_KEY_HEADS * problem.nhead_q // problem.nhead_k, problem.nhead_q)
-    schedule = schedule._replace(section=alike if invocation.packed else 1 + count % 2)
+    schedule = _forward_schedule(launches, tiles.queries)
     blocks = min(schedule.blocks, invocation.multiprocessors)
     options = launches.shape_options() | launches.score_options() | _tile_options(tiles)
     options |= launches.formats(Q="q", K="k", V="v", Output="output")

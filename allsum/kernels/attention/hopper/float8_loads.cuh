@@ -76,23 +76,37 @@ template <class O> DEVICE void load_and_widen(const Call& call) {
 
 // Two warps transpose bytes, 32 keys by 16 columns at a time. Moving them as 16-bit pairs and then sorting each lane's
 // bytes leaves the keys in the order that `Fragments::round` gives the weights.
-template <class O, class From, class To> DEVICE void transpose_values(From from, To to) {
+template <class O> struct Transposer {
+  using From = typename ForwardMemory<O>::RawTile;
+  using To = typename ForwardMemory<O>::ValueTile;
+  uint32 source, target;  // of this lane's first unit, within a tile
+  uint32 order;           // of the bytes
+
   // Odd and even columns swap places halfway down each matrix, so that its rows fall in different banks.
-  const uint32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
-  const int matrix = lane() / 8, to_row = 2 * (lane() % 8) + (matrix % 2 ^ lane() % 8 / 4);
-  ROLLED for (int column = 16 * (warp() % 2); column < O::kValueColumns; column += 32) {
-    Words<4> pairs[O::kKeys / 32];
-    UNROLL for (int i = 0; i < O::kKeys / 32; ++i) {
-      pairs[i] = load_matrices<true>(from.unit_address(lane(), column) + From::offset(32 * i, 0));
-    }
-    UNROLL for (int i = 0; i < O::kKeys / 32; ++i) {
-      const uint32* w = pairs[i].at;
-      store_matrices(to.unit_address(column + to_row, 32 * i + matrix / 2 * 16),
-                     {__byte_perm(w[0], w[1], first), __byte_perm(w[0], w[1], second), __byte_perm(w[2], w[3], first),
-                      __byte_perm(w[2], w[3], second)});
+  DEVICE Transposer() : order(afresh(lane() < 16 ? 0x6420 : 0x7531)) {
+    const int column = 16 * (warp() % 2), matrix = lane() / 8;
+    source = afresh(From{0}.unit_address(lane(), column));
+    target = afresh(To{0}.unit_address(column + 2 * (lane() % 8) + (matrix % 2 ^ lane() % 8 / 4), matrix / 2 * 16));
+  }
+
+  // Each piece is loaded while the one before it is stored.
+  DEVICE void operator()(From from, To to) const {
+    constexpr int kPerColumn = O::kKeys / 32, kPieces = (O::kValueColumns + 31) / 32 * kPerColumn;
+    auto key = [](int piece) { return piece % kPerColumn * 32; };
+    auto column = [](int piece) { return piece / kPerColumn * 32; };
+    auto load = [&](int piece) {
+      return load_matrices<true>(From::moved(from.address + source, key(piece), column(piece)));
+    };
+    Words<4> next = load(0);
+    UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+      if (column(piece) + 32 > O::kValueColumns && warp() % 2) break;
+      const Words<4> pairs = next;
+      if (piece + 1 < kPieces) next = load(piece + 1);
+      auto sort = [&](int i) { return __byte_perm(pairs.at[i & 2], pairs.at[i | 1], order ^ i % 2 * 0x1111); };
+      store_matrices(To::moved(to.address + target, column(piece), key(piece)), {sort(0), sort(1), sort(2), sort(3)});
     }
   }
-}
+};
 
 template <class O> DEVICE void load_and_transpose(const ForwardCall& given) {
   const ForwardMemory<O> memory;
@@ -107,12 +121,15 @@ template <class O> DEVICE void load_and_transpose(const ForwardCall& given) {
       load_stage(raw_ring, memory.raw_values(0), given.v, corner);
     });
   } else {
-    each_key_tile<O>(call, [&](Corner) {
-      value_ring.wait_until_empty();
-      raw_ring.wait_until_full();
-      transpose_values<O>(memory.raw_values(raw_ring.stage), memory.values(value_ring.stage));
-      value_ring.announce();
-      raw_ring.release();
+    each_work<O>(call, [&](const Work& work) {
+      const Transposer<O> transpose;
+      ROLLED for (int left = key_tiles<O>(work).size(); left > 0; --left) {
+        value_ring.wait_until_empty();
+        raw_ring.wait_until_full();
+        transpose(memory.raw_values(raw_ring.stage), memory.values(value_ring.stage));
+        value_ring.announce();
+        raw_ring.release();
+      }
     });
     value_ring.drain();
   }

@@ -1,6 +1,6 @@
 // The forward pass for sm_90a. Each group of warps keeps 64 queries, and all groups share a stream of keys and values.
-// A step starts the scores of one tile and the output of the tile before, then computes weights while those run.
-// The steps run on from one work to the next, so the tensor cores stay busy while a result is written.
+// A step starts the scores of one tile and the output of the tile before, then computes weights while the tensor cores
+// serve the other groups. Steps run on from one work to the next, so those stay busy while a result is written too.
 #pragma once
 
 #include "kernels/attention/hopper/float8_loads.cuh"
@@ -44,13 +44,17 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     if constexpr (ForwardMemory<O>::kTransposes) start_product<T, O::kKeys, Sum::add>(output, weights, rows_of(values));
     else start_product<T, O::kKeys, Sum::add>(output, weights, columns_of(values));
   };
-  auto weigh = [&] {
+  auto rebase = [&] {
     const int first_key = O::kKeys * tiles.begin++;
     key_ring.release();
-    if (tiles.begin == tiles.end) query_ring.release();
+    query_ring.release(tiles.begin == tiles.end);
     const ScoreBlock<O, 16, O::kKeys> block{call, work.sequence, {work.head, work.first + own_row}, first_key};
     block.apply(scores, softmax.exp.scale);
-    return softmax.weigh(scores);
+    return softmax.rebase(scores);
+  };
+  auto weigh = [&] {
+    softmax.weigh(scores);
+    weights.round(scores);
   };
   auto step = [&] {
     key_ring.wait_until_full();
@@ -59,10 +63,12 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     start_output();
     turns.pass();
     await_products<1>(scores);
-    const bool outgrown = weigh();
+    const bool outgrown = rebase();
     await_products<0>(output);
     value_ring.release();
-    weights.round(scores);
+    key_ring.peek();
+    value_ring.peek();
+    weigh();
     return outgrown;
   };
   auto write_previous = [&](OnlineSoftmax<O, 16> finished) {
@@ -80,8 +86,8 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   key_ring.wait_until_full();
   start_scores();
   await_products<0>(scores);
+  rebase();
   weigh();
-  weights.round(scores);
   while (true) {
     ROLLED while (tiles.begin < tiles.end) {
       if (step()) softmax.rescale(output);

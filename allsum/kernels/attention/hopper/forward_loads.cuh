@@ -61,15 +61,25 @@ template <class O> struct ForwardMemory {
 
 // Which work of the schedule this block takes at each `turn`, or at least `count` once there is none. Work is dealt in
 // pairs from the two ends of a section. Under a causal mask those are the longest and the shortest left, so all pairs
-// take the same time. Packed work has no such order, but its neighbours are alike, so it is dealt singly.
+// take the same time. What is left after the last round of pairs must be short, so the last `sparing` sections keep
+// their `spared` shortest for the end. Packed work has no such order, but neighbours are alike, so it is dealt singly.
 template <class O> DEVICE uint32 deal(const Schedule& schedule, uint32 count, uint32 turn) {
   if constexpr (O::kPacked) return turn * gridDim.x + blockIdx.x;
   const uint32 dealt = turn / 2 * 2 * gridDim.x;
   const bool is_enough_for_pairs = dealt + gridDim.x < count;
   const uint32 place = is_enough_for_pairs ? dealt + 2 * blockIdx.x + turn % 2 : turn * gridDim.x + blockIdx.x;
   if (place >= count) return count;
-  const uint32 per_section = schedule.tiles * schedule.section, within = place % per_section, first = place - within;
-  return within % 2 ? min(first + per_section, count) - 1 - within / 2 : first + within / 2;
+
+  const uint32 per_section = schedule.tiles * schedule.section;
+  const uint32 first_sparing = divide_up(count, per_section) - schedule.sparing;
+  auto end_of = [&](uint32 section) { return min((section + 1) * per_section, count); };
+  if (const uint32 from_end = count - 1 - place; from_end < schedule.spared * schedule.sparing) {
+    return end_of(first_sparing + from_end % schedule.sparing) - 1 - from_end / schedule.sparing;
+  }
+  const uint32 spared = place < first_sparing * per_section ? 0 : schedule.spared;
+  const uint32 even_place = place - first_sparing * spared;  // as if the sections before had spared as much
+  const uint32 section = even_place / (per_section - spared), within = even_place % (per_section - spared);
+  return within % 2 ? end_of(section) - spared - 1 - within / 2 : section * per_section + within / 2;
 }
 
 template <class O, class Visit> DEVICE void each_work(const Call& call, Visit visit) {

@@ -10,6 +10,7 @@ template <int Stages> struct Ring {
   static constexpr int kBytes = 2 * Stages * Barrier::kBytes;
   uint32 address;
   uint32 stage = 0, parity = 0;
+  bool seen_full = false;
 
   DEVICE Barrier full() const { return {address + stage * Barrier::kBytes}; }
   DEVICE Barrier empty() const { return {address + (Stages + stage) * Barrier::kBytes}; }
@@ -17,6 +18,7 @@ template <int Stages> struct Ring {
   DEVICE void advance() {
     stage = stage + 1 == Stages ? 0 : stage + 1;
     parity ^= stage == 0;
+    seen_full = false;
   }
 
   DEVICE void create(int filling_warps, int using_warps) const {
@@ -26,11 +28,16 @@ template <int Stages> struct Ring {
     }
   }
 
-  DEVICE void wait_until_full() const { full().wait(parity); }
+  // Even a barrier that has ended takes a while to answer, so it pays to ask before other work.
+  DEVICE void peek() { seen_full = any_lane(full().has_ended(parity)); }
 
-  DEVICE void release() {
-    empty().arrive(lane() == 0);
-    advance();
+  DEVICE void wait_until_full() const {
+    if (!seen_full) full().wait(parity);
+  }
+
+  DEVICE void release(bool wanted = true) {
+    empty().arrive(wanted && lane() == 0);
+    if (wanted) advance();
   }
 
   // A loading warp outlives the others, so this one deadline covers every wait of the block. It also counts polls,
@@ -40,9 +47,9 @@ template <int Stages> struct Ring {
     constexpr uint32 kFewestPolls = 1024;
     if (Stages == 1) return empty().wait(parity ^ 1);  // which takes a whole work, however long that is
     uint64 start = 0;
-    for (uint32 polls = 0; !empty().has_ended(parity ^ 1); ++polls) {
-      if (polls == kFewestPolls) start = nanoseconds();
-      if (polls > 2 * kFewestPolls && nanoseconds() - start > kPatienceNanoseconds) __trap();
+    for (uint32 polls = 0; !empty().ends_soon(parity ^ 1); ++polls) {
+      if (polls == kFewestPolls) start = now_ns();
+      if (polls > 2 * kFewestPolls && now_ns() - start > kPatienceNanoseconds) __trap();
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/primitives.cuh"
+#include "runtime/gpu_clock.cuh"
 
 namespace allsum::attention::hopper {
 
@@ -24,12 +25,6 @@ template <int Threads> DEVICE void pass_by(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-DEVICE uint64 nanoseconds() {
-  uint64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
 // ---- Barriers in shared memory. A phase ends once all arrivals, and all the bytes that they announced, have come.
 
 struct Barrier {
@@ -49,6 +44,15 @@ struct Barrier {
   }
   // A new barrier counts as having ended a phase of parity 1.
   DEVICE bool has_ended(uint32 parity) const {
+    uint32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return ended;
+  }
+  // The same, but it may sleep for a moment.
+  DEVICE bool ends_soon(uint32 parity) const {
     uint32 ended;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(ended)

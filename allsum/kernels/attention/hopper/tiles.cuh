@@ -24,6 +24,11 @@ template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
   // Of the 16-byte unit that starts there.
   DEVICE uint32 unit_address(int row, int column) const { return address + (offset(row, column) ^ row % 8u * 16); }
 
+  // The address of a unit among the first 32 bytes of its row, moved by multiples of 8 rows and of 32 bytes.
+  static DEVICE uint32 moved(uint32 unit, int rows, int columns) {
+    return (unit ^ offset(0, columns) % kPitch) + offset(rows, columns) / kPitch * kPitch;
+  }
+
   // The address that this lane gives to move a fragment of 16 rows by 32 bytes.
   DEVICE uint32 fragment_address(int row, int column) const {
     return address + (offset(row + lane() % 16, column) ^ (lane() / 16 ^ lane() % 8) * 16);
