@@ -6,7 +6,7 @@ import statistics
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -15,16 +15,18 @@ from allsum.bench import attention_cases as cases
 from allsum.bench import attention_costs as costs
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
 from allsum.bench.report import Column, Plot, Report, Row, describe_machine, table_header, table_row
-from allsum.bench.timing import time_on_gpu, time_on_host
+from allsum.bench.timing import time_on_gpu, time_on_host, time_streams
 from allsum.errors import CudaNotAvailableError
 from allsum.kernels.attention.functions import portable_only
 from allsum.runtime.devices import get_gpu, gpu_count
 
-_ROUNDS = 4  # contenders take turns, so that all see the same clocks and temperature
-_SECONDS_PER_TURN = 0.01
+# A GPU's clock follows its power with a lag of tens of milliseconds. In turns that long, each contender would get the
+# clock that the one before it had earned.
+_TURN_SECONDS, _SETTLING_SECONDS = 0.002, 0.15
+_ROUNDS, _HOST_ROUNDS = 30, 4
 _CALLS_PER_GRAPH = 8
 _LABELS = {"case": 10, "pass": 10, "batch": 5, "length": 6, "dim": 3, "causal": 6, "unit": 7}
-_PEERS = ("cudnn", "flash2", "efficient", "numpy")
+_PEERS = ("cudnn", "flash2", "efficient", "bfloat16", "numpy")
 
 
 def _import_torch() -> Any:
@@ -40,48 +42,67 @@ def _import_torch() -> Any:
     return torch
 
 
-def _clock(function: Callable[[], object], timing: str) -> Callable[[], list[float]]:
-    """What measures one turn of `function`, as seconds for each call."""
-    if timing == "host":
-        return lambda: time_on_host(function)
+def _turn(function: Callable[[], object], timing: str) -> tuple[Callable[[], object], int]:
+    """What keeps the GPU busy with `function` for a turn, and how many calls that makes."""
+    each = 1
     if timing == "graph":  # the GPU would outrun the host
-        torch = sys.modules["torch"]
+        torch, each = sys.modules["torch"], _CALLS_PER_GRAPH
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(_CALLS_PER_GRAPH):
+            for _ in range(each):
                 function()
-        return lambda: [seconds / _CALLS_PER_GRAPH for seconds in time_on_gpu(graph.replay, calls=1)]
-    calls = max(1, round(_SECONDS_PER_TURN / time_on_gpu(function, calls=1, repeats=1)[0]))
-    return lambda: time_on_gpu(function, calls=calls, repeats=2)
+        function = graph.replay
+    count = max(1, round(_TURN_SECONDS / time_on_gpu(function, calls=1, repeats=1)[0]))
+
+    def turn() -> None:
+        for _ in range(count):
+            function()
+
+    return turn, count * each
 
 
-def _error(case: cases.Case, results: Sequence[Any]) -> float:
+def _time_in_turns(functions: dict[str, Any], timing: str, sustained: bool) -> dict[str, list[float]]:
+    """Seconds for each call. Short turns give all contenders one clock, and sustained ones give each its own."""
+    samples: dict[str, list[float]] = defaultdict(list)
+    if timing == "host":
+        for _, name in itertools.product(range(_HOST_ROUNDS), functions):
+            samples[name] += time_on_host(functions[name])
+        return samples
+    turns = {name: _turn(function, timing) for name, function in functions.items()}
+    if sustained:
+        for name, (turn, calls) in turns.items():
+            count = max(1, round(_SETTLING_SECONDS / time_on_gpu(turn, calls=1, repeats=1)[0]))
+            samples[name] = [time_on_gpu(turn, calls=count, repeats=1)[0] / calls]
+        return samples
+    order = list(turns) * _ROUNDS
+    upcoming = iter([order[-1], *order])
+    times = time_streams(lambda: turns[next(upcoming)][0](), [0], len(order))[0]
+    for name, seconds in zip(order, times, strict=True):
+        samples[name].append(seconds / turns[name][1])
+    return samples
+
+
+def _error(case: cases.Case, name: str) -> float:
     """The largest norm of an error over that of the right result, or infinity for NaN."""
-    pairs = zip(map(case.sample, results), case.expected, strict=True)
+    pairs = zip(map(case.sample, case.contenders[name]()), case.expected_of.get(name, case.expected), strict=True)
     errors = [float(((actual - expected) ** 2).sum() / (expected**2).sum()) ** 0.5 for actual, expected in pairs]
     return max(error if error == error else float("inf") for error in errors)
 
 
-def measure(case: cases.Case) -> Row:
+def measure(case: cases.Case, sustained: bool = False) -> Row:
     """Each contender's rate. A peer that refuses the case or gets it wrong has none."""
-    error = _error(case, case.contenders["allsum"]())
-    clocks = {}
+    error = _error(case, "allsum")
+    functions = {}
     for name, function in case.contenders.items():
         try:
             with warnings.catch_warnings(action="ignore"):  # PyTorch lists why each other back end is off
-                if name != "allsum" and _error(case, function()) > case.tolerance:
+                if name != "allsum" and _error(case, name) > case.tolerance:
                     raise RuntimeError("its result is wrong")
         except RuntimeError as refusal:
             print(f"{name} is left out of the next row: {refusal}", file=sys.stderr)
         else:
-            clocks[name] = _clock(function, case.timing)
-    samples: dict[str, list[float]] = defaultdict(list)
-    first, *others = clocks
-    for _ in range(_ROUNDS):
-        for name in (first, *others):
-            samples[name] += clocks[name]()
-        others.reverse()  # the clocks are higher just after a contender that draws less power
+            functions[name] = function
     rates: dict[str, float] = {}
-    for name, seconds in samples.items():
+    for name, seconds in _time_in_turns(functions, case.timing, sustained).items():
         contender = name.partition("/")[0]
         rates[contender] = max(rates.get(contender, 0), case.work / statistics.median(seconds))
     return case.labels | {"unit": case.unit} | rates | {"error": error, "valid": error <= case.tolerance}
@@ -92,12 +113,19 @@ def _portable_grid() -> Iterator[Row]:
         yield from map(measure, cases.grid(_import_torch(), "portable", ["flash2"]))
 
 
+def _sustained() -> Iterator[Row]:
+    torch = _import_torch()
+    for case in itertools.chain(cases.grid(torch, "sustained", ["cudnn"]), cases.float8(torch, "sustained8")):
+        yield measure(case, sustained=True)
+
+
 _SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "grid": lambda: map(measure, cases.grid(_import_torch())),
     "decode": lambda: map(measure, cases.decode(_import_torch())),
     "portable": _portable_grid,
     "uneven": lambda: map(measure, cases.uneven(_import_torch())),
     "float8": lambda: map(measure, cases.float8(_import_torch())),
+    "sustained": _sustained,
     "float32": lambda: map(measure, cases.float32(_import_torch())),
     "memory": lambda: costs.gpu_memory(_import_torch()),
     "compile": costs.first_calls,

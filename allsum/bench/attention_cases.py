@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Case:
     expected: Sequence[Any]
     tolerance: float = 1e-2  # of the error's norm over the result's
     timing: str = "stream"  # "stream", "graph" or "host"
+    expected_of: dict[str, Sequence[Any]] = field(default_factory=dict)  # contenders that have other inputs
 
 
 def _labels(case: str, phase: str, batch: int, length: int, dim: int, causal: bool = False) -> dict[str, Any]:
@@ -135,21 +136,24 @@ def uneven(torch: Any) -> Iterator[Case]:
         yield from _packed(torch, dim, causal)
 
 
-def _float8_case(torch: Any, dim: int, causal: bool, mode: str) -> Case:
+def _float8_case(torch: Any, name: str, dim: int, causal: bool, products: bool) -> Case:
     batch, heads, length, _ = shape = (1, GRID_WIDTH // dim, GRID_TOKENS, dim)
-    dtype, products = torch.bfloat16 if mode == "bfloat16" else torch.float8_e4m3fn, mode == "products"
-    q, k, v = (x.to(dtype) for x in _normal(torch, 3, shape, torch.bfloat16))
-    contenders = {"allsum": lambda: [flash_attention(q, k, v, causal=causal, float8_products=products)]}
-    labels = _labels("float8", mode, batch, length, dim, causal)
-    work, expected = _teraflops(heads, length, dim, causal), _plain(torch, *map(_last_head, (q, k, v)), causal=causal)
-    tolerance = 2**-4 if products else 1e-2  # one rounding to float8
-    return Case(labels, work, "TFLOP/s", contenders, _last_head, expected, tolerance)
+    wide = _normal(torch, 3, shape, torch.bfloat16)
+    narrow = [x.to(torch.float8_e4m3fn) for x in wide]
+    contenders = {
+        "allsum": lambda: [flash_attention(*narrow, causal=causal, float8_products=products)],
+        "bfloat16": lambda: [flash_attention(*wide, causal=causal)],
+    }
+    labels = _labels(name, "products" if products else "widened", batch, length, dim, causal)
+    expected, of_wide = (_plain(torch, *map(_last_head, arrays), causal=causal) for arrays in (narrow, wide))
+    work, tolerance = _teraflops(heads, length, dim, causal), 2**-4 if products else 1e-2  # one rounding to float8
+    return Case(labels, work, "TFLOP/s", contenders, _last_head, expected, tolerance, expected_of={"bfloat16": of_wide})
 
 
-def float8(torch: Any) -> Iterator[Case]:
-    """The forward pass in both ways, beside that of bfloat16."""
-    for dim, causal, mode in itertools.product(GRID_DIMS[1:], (False, True), ("widened", "bfloat16", "products")):
-        yield _float8_case(torch, dim, causal, mode)
+def float8(torch: Any, name: str = "float8") -> Iterator[Case]:
+    """The forward pass in both ways, beside allsum's own in bfloat16."""
+    for products, dim, causal in itertools.product((True, False), GRID_DIMS[1:], (False, True)):
+        yield _float8_case(torch, name, dim, causal, products)
 
 
 def float32(torch: Any) -> Iterator[Case]:
