@@ -66,9 +66,7 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     const bool outgrown = rebase();
     await_products<0>(output);
     value_ring.release();
-    key_ring.peek();
-    value_ring.peek();
-    weigh();
+    weigh();  // only after the wait does ptxas pack float8 weights as it converts them
     return outgrown;
   };
   auto write_previous = [&](OnlineSoftmax<O, 16> finished) {

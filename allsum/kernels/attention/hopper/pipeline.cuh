@@ -10,7 +10,6 @@ template <int Stages> struct Ring {
   static constexpr int kBytes = 2 * Stages * Barrier::kBytes;
   uint32 address;
   uint32 stage = 0, parity = 0;
-  bool seen_full = false;
 
   DEVICE Barrier full() const { return {address + stage * Barrier::kBytes}; }
   DEVICE Barrier empty() const { return {address + (Stages + stage) * Barrier::kBytes}; }
@@ -18,7 +17,6 @@ template <int Stages> struct Ring {
   DEVICE void advance() {
     stage = stage + 1 == Stages ? 0 : stage + 1;
     parity ^= stage == 0;
-    seen_full = false;
   }
 
   DEVICE void create(int filling_warps, int using_warps) const {
@@ -28,12 +26,7 @@ template <int Stages> struct Ring {
     }
   }
 
-  // Even a barrier that has ended takes a while to answer, so it pays to ask before other work.
-  DEVICE void peek() { seen_full = any_lane(full().has_ended(parity)); }
-
-  DEVICE void wait_until_full() const {
-    if (!seen_full) full().wait(parity);
-  }
+  DEVICE void wait_until_full() const { full().wait(parity); }
 
   DEVICE void release(bool wanted = true) {
     empty().arrive(wanted && lane() == 0);
@@ -47,7 +40,7 @@ template <int Stages> struct Ring {
     constexpr uint32 kFewestPolls = 1024;
     if (Stages == 1) return empty().wait(parity ^ 1);  // which takes a whole work, however long that is
     uint64 start = 0;
-    for (uint32 polls = 0; !empty().ends_soon(parity ^ 1); ++polls) {
+    for (uint32 polls = 0; !empty().has_ended(parity ^ 1); ++polls) {
       if (polls == kFewestPolls) start = now_ns();
       if (polls > 2 * kFewestPolls && now_ns() - start > kPatienceNanoseconds) __trap();
     }

@@ -45,15 +45,6 @@ struct Barrier {
   // A new barrier counts as having ended a phase of parity 1.
   DEVICE bool has_ended(uint32 parity) const {
     uint32 ended;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended)
-                 : "r"(address), "r"(parity)
-                 : "memory");
-    return ended;
-  }
-  // The same, but it may sleep for a moment.
-  DEVICE bool ends_soon(uint32 parity) const {
-    uint32 ended;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(ended)
                  : "r"(address), "r"(parity)
