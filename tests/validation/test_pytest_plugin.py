@@ -1,5 +1,6 @@
-"""The plugin, in pytest runs of their own that see no GPU."""
+"""The plugin, in pytest runs of their own."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -41,11 +42,21 @@ def run_pytest(tmp_path):
     return run
 
 
+@pytest.fixture
+def run_alone(run_pytest):
+    """Without the other installed plugins, some of which import NumPy."""
+    return functools.partial(run_pytest, "-p", "allsum.validation.pytest_plugin", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+
+
 def test_it_loads_by_itself_and_skips_with_the_reason(run_pytest):
-    result = run_pytest(CUDA_VISIBLE_DEVICES="")
+    result = run_pytest("-k", "not test_light", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stdout
-    assert "2 passed, 2 skipped" in result.stdout
+    assert "1 passed, 2 skipped" in result.stdout
     assert "needs 2 GPU(s); CUDA not available" in result.stdout
+
+
+def test_it_does_not_import_numpy(run_alone):
+    assert "2 passed, 2 skipped" in run_alone(CUDA_VISIBLE_DEVICES="").stdout
 
 
 def test_require_gpu_fails_the_run_without_one(run_pytest):
@@ -55,8 +66,8 @@ def test_require_gpu_fails_the_run_without_one(run_pytest):
 
 
 @pytest.mark.gpus(1)
-def test_with_one_gpu_its_tests_run_and_those_for_two_skip(run_pytest):
-    result = run_pytest("--require-gpu", CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+def test_with_one_gpu_its_tests_run_and_those_for_two_skip(run_alone):
+    result = run_alone("--require-gpu", CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
     assert "1 failed, 2 passed, 1 skipped" in result.stdout
     assert "needs 2 GPU(s); found 1" in result.stdout
 
