@@ -22,7 +22,7 @@ from allsum.runtime.devices import get_gpu, gpu_count
 
 # A GPU's clock follows its power with a lag of tens of milliseconds. In turns that long, each contender would get the
 # clock that the one before it had earned.
-_TURN_SECONDS, _SETTLING_SECONDS = 0.002, 0.15
+_TURN_SECONDS, _SETTLING_SECONDS = 0.002, 0.5
 _ROUNDS, _HOST_ROUNDS = 30, 4
 _CALLS_PER_GRAPH = 8
 _LABELS = {"case": 10, "pass": 10, "batch": 5, "length": 6, "dim": 3, "causal": 6, "unit": 7}
@@ -115,7 +115,7 @@ def _portable_grid() -> Iterator[Row]:
 
 def _sustained() -> Iterator[Row]:
     torch = _import_torch()
-    for case in itertools.chain(cases.grid(torch, "sustained", ["cudnn"]), cases.float8(torch, "sustained8")):
+    for case in itertools.chain(cases.grid(torch, "sustained", ["cudnn"]), cases.float8(torch, "sustained")):
         yield measure(case, sustained=True)
 
 
