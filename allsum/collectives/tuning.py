@@ -11,8 +11,20 @@ from typing import Any
 
 from allsum import settings
 from allsum.collectives.signature import COLLECTIVES
+from allsum.runtime.cache import make_cache_folder
 
 FORMAT_VERSION = 1
+# Every table has a size for these. Any other collective may be newer than the table, and then keeps its default.
+_IN_EVERY_TABLE = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+)
 
 # The model for GPUs joined by links. These are assumptions, on the cautious side of NVLink, and not measurements.
 _HOP_SECONDS = 1.5e-6  # a packet's flight, until the receiver has seen it
@@ -79,7 +91,7 @@ def tuning_path(hardware: Hardware) -> Path:
 def save_tuning(hardware: Hardware, tuning: Tuning) -> Path:
     path = tuning_path(hardware)
     content = {"version": FORMAT_VERSION, "hardware": dataclasses.asdict(hardware), **dataclasses.asdict(tuning)}
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_cache_folder()
     partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     return partial.replace(path)
@@ -109,5 +121,7 @@ def _parse(content: Any, hardware: Hardware) -> Tuning:
             raise ValueError(f"{name} is {value!r}, not a number of bytes")
         return value
 
-    packet_bytes = {name: size(content.get("packet_bytes"), name) for name in COLLECTIVES}
+    saved: Any = content.get("packet_bytes")
+    packet_bytes = default_tuning(hardware).packet_bytes | {name: size(saved, name) for name in _IN_EVERY_TABLE}
+    packet_bytes |= {name: size(saved, name) for name in saved if name in packet_bytes}
     return Tuning(size(content, "one_hop_bytes"), size(content, "direct_bytes"), packet_bytes)

@@ -27,6 +27,15 @@ def source_digest(source: str) -> str:
     return hashlib.sha256("\0".join([source, *map(_header_digest, _includes(source))]).encode()).hexdigest()
 
 
+def make_cache_folder() -> Path:
+    """Create the cache folder and any missing parents, for this user alone whatever the umask."""
+    folder = settings.cache_folder()
+    for step in (*reversed(folder.parents), folder):
+        if not step.is_dir():
+            step.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
 def cached_file(key: tuple[object, ...], suffix: str, build: Callable[[Path], None]) -> Path:
     """Return the file for `key`. If there is none, one caller runs `build(path)` while the others wait."""
     folder = settings.cache_folder()

@@ -1,10 +1,12 @@
 import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import allsum
+from allsum.collectives import tuning as tuning_module
 from allsum.collectives.tuning import Hardware, default_tuning, load_tuning, save_tuning, tuning_path
 from tests.collectives.helpers import transport_of
 
@@ -21,6 +23,35 @@ def test_a_saved_table_loads_for_its_own_hardware_only():
     save_tuning(HARDWARE, TUNED)
     other = dataclasses.replace(HARDWARE, ranks=8)
     assert (load_tuning(HARDWARE), load_tuning(other)) == (TUNED, default_tuning(other))
+
+
+@pytest.fixture
+def released_table(pytestconfig, tmp_path):
+    """What `allsum tune` of release 0.1.0 saved, in the cache folder. Gives the hardware that it is for."""
+    shutil.copy(pytestconfig.rootpath / "tests/formats/tuning-53a2b8d9b1bb.json", tmp_path)
+    return Hardware("AMD EPYC", ranks=2, gpus=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_released_table_loads_under_its_name_with_all_of_its_values(released_table):
+    tuning = load_tuning(released_table)
+    sizes = dict.fromkeys(["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "gather"], 0)
+    assert (tuning.one_hop_bytes, tuning.direct_bytes) == (0, 1448)
+    assert tuning.packet_bytes.items() >= (sizes | {"reduce": 362, "scatter": 362}).items()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_collective_that_is_newer_than_a_table_keeps_its_default_until_it_is_tuned(released_table, monkeypatch):
+    before = load_tuning(released_table)
+    monkeypatch.setattr(tuning_module, "COLLECTIVES", (*tuning_module.COLLECTIVES, "scan"))
+    default = default_tuning(released_table).packet_bytes["scan"]
+    assert load_tuning(released_table) == dataclasses.replace(
+        before, packet_bytes=before.packet_bytes | {"scan": default}
+    )
+
+    tuned = dataclasses.replace(before, packet_bytes=before.packet_bytes | {"scan": default + 1})
+    save_tuning(released_table, tuned)
+    assert load_tuning(released_table) == tuned
 
 
 def test_a_version_1_file_as_an_editor_on_windows_saves_it():
