@@ -11,7 +11,7 @@ from pathlib import Path
 
 from allsum import settings
 from allsum.errors import AllsumError
-from allsum.runtime.cache import SOURCE_ROOT, cached_file, source_digest
+from allsum.runtime.cache import SOURCE_ROOT, cached_entry, source_digest
 from allsum.runtime.devices import missing_package
 
 # Contraction into fused multiply-adds would make the bits depend on the processor. Keeping the exception flags
@@ -65,7 +65,7 @@ def compile_for_gpu(source: KernelSource, arch: str, target: str = "cubin") -> B
         path.write_bytes(json.dumps({"symbol": binary.symbol, "log": binary.log}).encode() + b"\n" + binary.code)
 
     key = (source_digest(source.text), source.expression, arch, _NVRTC_FLAGS, target, nvrtc_version())
-    description, _, code = cached_file(key, ".kernel", build).read_bytes().partition(b"\n")
+    description, _, code = cached_entry(key, ".kernel", build).content.partition(b"\n")
     return Binary(code, **json.loads(description))
 
 
@@ -101,6 +101,8 @@ def _run_host_compiler(*arguments: str, source: str = "") -> str:
             f"collectives on host arrays need a C++ compiler, and {command!r} was not found. "
             "Install the package g++ (Debian, Ubuntu) or gcc-c++ (Fedora, RHEL), or set CXX"
         ) from None
+    except OSError as error:
+        raise AllsumError(f"cannot run the C++ compiler {command!r}: {error.strerror}. Check CXX") from None
     if result.returncode:
         raise AllsumError(f"{command} failed with status {result.returncode}:\n{result.stderr}")
     return result.stdout
@@ -120,4 +122,4 @@ def compile_for_host(source: str, flags: tuple[str, ...] = ("-march=native", "-s
         _run_host_compiler(*HOST_FLAGS, *flags, f"-I{SOURCE_ROOT}", "-o", str(path), "-xc++", "-", source=source)
 
     key = (source_digest(source), HOST_FLAGS, flags, _host_target(settings.host_compiler()))
-    return cached_file(key, ".so", build)
+    return cached_entry(key, ".so", build).path

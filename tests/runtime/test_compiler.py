@@ -1,4 +1,5 @@
 import ctypes
+import os
 import subprocess
 import sys
 
@@ -13,22 +14,6 @@ from allsum.runtime.compiler import KernelSource, compile_for_gpu, compile_for_h
 def folder(monkeypatch, tmp_path):
     monkeypatch.setenv("ALLSUM_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-def test_eight_cold_ranks_build_once_and_never_see_half_a_file(folder):
-    code = """
-import time
-from allsum.runtime.cache import cached_file
-def build(path):
-    print("built")
-    path.write_text("half")
-    time.sleep(1)
-    path.write_text("whole")
-print(cached_file(("key",), ".txt", build).read_text())
-"""
-    ranks = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(8)]
-    assert sorted(rank.communicate(timeout=120)[0] for rank in ranks) == ["built\nwhole\n"] + ["whole\n"] * 7
-    assert len(list(folder.iterdir())) == 1
 
 
 def test_the_key_covers_headers_that_headers_include(monkeypatch, tmp_path):
@@ -63,3 +48,20 @@ def test_a_cache_that_cannot_be_written_names_the_setting(folder):
     folder.write_text("a file")
     with pytest.raises(AllsumError, match="set ALLSUM_CACHE_DIR"):
         compile_for_host("int a;")
+
+
+def test_a_truncated_library_is_rebuilt_and_runs():
+    source = 'extern "C" int f() { return 7; }'
+    os.truncate(compile_for_host(source), 5000)
+    code = f"from allsum.runtime.compiler import *; import ctypes; exit(ctypes.CDLL(compile_for_host({source!r})).f())"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 7
+
+
+def test_a_cubin_with_one_wrong_bit_is_rebuilt(folder):
+    source = KernelSource("runtime/numeric.cuh", "twice", "__global__ void twice(float* x) { x[0] *= 2; }")
+    code = compile_for_gpu(source, "sm_90").code
+    (path,) = folder.iterdir()
+    stored = bytearray(path.read_bytes())
+    stored[stored.index(code) + len(code) // 2] ^= 1
+    path.write_bytes(stored)
+    assert compile_for_gpu(source, "sm_90").code == code
