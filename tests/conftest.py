@@ -4,5 +4,9 @@ import signal
 # `spawn` sets this for thread ranks, but CUDA reads it only once, and other tests may start CUDA first.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+# In a Kubeflow pod, these would be flags of every `allsum run` and torchrun that a test starts.
+for name in [name for name in os.environ if name.startswith("PET_")]:
+    del os.environ[name]
+
 # A suite that a shell started in the background ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

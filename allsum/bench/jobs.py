@@ -81,11 +81,13 @@ def _start(job: Job) -> Iterator[tuple[Iterator[Any], Callable[[], None]]]:
         pipe = stack.enter_context((folder / RESULTS_PIPE).open("rb"))
 
         command = [sys.executable, "-P", "-m", "allsum.bench.worker", str(folder)]
+        # torchrun's variables describe the cluster's job, not this one.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
         if job.mpi:
             command = [sys.executable, "-P", "-m", "allsum", "run", "--mpi", "-n", str(job.ranks), *command]
         # In a session of its own, so that Ctrl-C reaches only this process, which then ends it.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env={**os.environ, **job.environment}, start_new_session=True
+            command, stdin=subprocess.DEVNULL, env={**environment, **job.environment}, start_new_session=True
         )
         stack.callback(_end, process)
 

@@ -17,7 +17,12 @@ def main(argv: list[str]) -> int:
         print(help_text())
         return 0
     gpus = visible_gpus(os.environ | dict(options.exports))
-    plan = make_plan(options, gpus)
+    try:
+        plan = make_plan(options, gpus)
+    except ValueError as error:
+        if not options.variables:
+            raise
+        raise ValueError(f"{error} (with flags from {', '.join(options.variables)})") from None
     if options.dry_run:
         print(describe_plan(plan, gpus))
         return 0

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from allsum.errors import AllsumError
-from allsum.launch.launchers import LAUNCHERS, SLURM, Launcher, new_job_name
+from allsum.launch.launchers import LAUNCHERS, MOST_RANKS, MOST_RANKS_ON_A_MACHINE, SLURM, Launcher, new_job_name
 from allsum.launch.processes import ancestors
 
 __all__ = ["Placement", "find_placement", "placement_from_mpi"]
+
+_NO_NAME = {"MASTER_PORT": "0", "TORCHELASTIC_RUN_ID": "none"}  # any free port, and torchrun's default
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,27 @@ def _missing(launcher: Launcher) -> list[str]:
     return [name for name in launcher.required if not os.environ.get(name)]
 
 
+def _is_named(launcher: Launcher) -> bool:
+    def is_set(name: str) -> bool:
+        return os.environ.get(name, "").strip() not in ("", _NO_NAME.get(name))
+
+    return any(all(map(is_set, names)) for names in launcher.apart)
+
+
 def _echoes_another(launcher: Launcher, present: list[Launcher]) -> bool:
-    """Whether a partial set of variables only repeats a whole one.
+    """Whether a set of variables that is partial, or names no job, only repeats a fuller one.
 
     Scripts copy their MPI or Slurm rank into RANK for torch.distributed, and `srun --mpi=pmi2` sets PMI_RANK.
     """
+
+    def fullness(each: Launcher) -> int:
+        return 0 if _missing(each) else 1 + _is_named(each)
 
     def agrees(other: Launcher) -> bool:
         pairs = zip(launcher.required, other.required, strict=True)
         return all(os.environ[own] == os.environ[theirs] for own, theirs in pairs if os.environ.get(own))
 
-    return bool(_missing(launcher)) and any(agrees(other) for other in present if not _missing(other))
+    return any(agrees(other) for other in present if fullness(other) > fullness(launcher))
 
 
 class _Starter(NamedTuple):
@@ -99,29 +111,52 @@ def _read(launcher: Launcher) -> Placement:
             f"{found} is set, as under {launcher.name}, but {', '.join(missing)} "
             f"{'is' if len(missing) == 1 else 'are'} not. Set all of them, or none for a world of one"
         )
-    size = _number(launcher.size, least=1)
-    local_size = _slurm_local_size() if launcher is SLURM else _number(launcher.local_size, least=1, most=size)
-    rank = _number(launcher.rank, most=size - 1)
-    local_rank = _number(launcher.local_rank, most=local_size - 1)
-    # MPICH gives its jobs no name, but one proxy process starts all of a job's ranks on a machine.
-    job = "/".join(os.environ[name] for name in launcher.job if name in os.environ) or _starter(launcher).identity
+    size = _number(launcher.size, 1, MOST_RANKS)
+    most_here = min(size, MOST_RANKS_ON_A_MACHINE)
+    local_size = _slurm_local_size(most_here) if launcher is SLURM else _number(launcher.local_size, 1, most_here)
+    rank = _number(launcher.rank, 0, size - 1)
+    local_rank = _number(launcher.local_rank, 0, local_size - 1)
+    job = _job_name(launcher, local_size)
     return Placement(rank, size, local_rank, local_size, f"{launcher.name}/{job}", launcher.name)
 
 
-def _number(name: str, least: int = 0, most: int | None = None) -> int:
+def _job_name(launcher: Launcher, local_size: int) -> str:
+    """Ranks on one machine find each other by this name alone, so it is never a guess."""
+    values = [os.environ[name] for name in launcher.job if name in os.environ]
+    if _is_named(launcher) and (name := "/".join(values) or _starter(launcher).identity):
+        return name
+    if local_size == 1:
+        return new_job_name()  # it meets no one here, and other machines only through MPI or MASTER_PORT
+    if launcher.job:
+        names = " or ".join(" and ".join(names) for names in launcher.apart)
+        remedy = f"Set {names}, alike for all of its ranks and unlike any other job's, or start it with `allsum run`"
+    else:
+        remedy = "Start it with `allsum run`, or with an mpirun that sets PMI_FD and that its ranks can see in /proc"
+    raise AllsumError(
+        f"{launcher.size} is {os.environ[launcher.size]}, but this job has no name, so its ranks could meet those of "
+        f"another job on this machine. {remedy}"
+    )
+
+
+def _number(name: str, least: int, most: int) -> int:
     text = os.environ.get(name, "")
-    if not text.strip().isdecimal() or int(text) < least or (most is not None and int(text) > most):
-        expected = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise AllsumError(f"{name} is {repr(text) if text else 'not set'}; expected a whole number {expected}")
+    if not re.fullmatch(r"\s*\d{1,18}\s*", text) or not least <= int(text) <= most:
+        found = repr(text) if text else "not set"
+        raise AllsumError(f"{name} is {found}; expected a whole number from {least} to {most}")
     return int(text)
 
 
-def _slurm_local_size() -> int:
+def _slurm_local_size(most: int) -> int:
     """This node's entry in a list such as `8(x3),4`: eight tasks on each of three nodes, then four."""
     text = os.environ[SLURM.local_size]
     counts: list[int] = []
     for entry in text.split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", entry)):
-            raise AllsumError(f"{SLURM.local_size} is {text!r}; expected a list such as '8(x3),4'")
-        counts += [int(match[1])] * int(match[2] or 1)
-    return counts[_number("SLURM_NODEID", most=len(counts) - 1)]
+        match = re.fullmatch(r"(\d{1,18})(?:\(x(\d{1,18})\))?", entry)
+        if not match or len(counts) + (nodes := int(match[2] or 1)) > MOST_RANKS:
+            raise AllsumError(
+                f"{SLURM.local_size} is {text!r}; expected a list such as '8(x3),4', of at most {MOST_RANKS} nodes"
+            )
+        counts += [int(match[1])] * nodes
+    if not 1 <= (count := counts[_number("SLURM_NODEID", 0, len(counts) - 1)]) <= most:
+        raise AllsumError(f"{SLURM.local_size} is {text!r}; expected from 1 to {most} tasks on this node")
+    return count

@@ -7,10 +7,11 @@ table is parsed here.
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from allsum.launch.binding import BINDINGS
+from allsum.launch.launchers import MOST_RANKS, MOST_RANKS_ON_A_MACHINE
 
 
 class Options(NamedTuple):
@@ -45,6 +46,7 @@ class Options(NamedTuple):
     endpoint: tuple[str, int | None] | None = None
     run_id: str | None = None
     help: bool = False
+    variables: tuple[str, ...] = ()  # the PET_* variables that stood in for flags
 
 
 # A reader turns a flag's text into its value, or raises a ValueError that says what it expected.
@@ -52,14 +54,14 @@ class Options(NamedTuple):
 
 def _whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
+        if not re.fullmatch(r"\d{1,18}", text) or not least <= int(text) <= most:
             raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < math.inf else " up"))
         return int(text)
 
     return read
 
 
-_count = _whole_number(1)
+_count = _whole_number(1, MOST_RANKS)
 _port = _whole_number(0, 65535)
 
 
@@ -81,9 +83,16 @@ def _seconds(text: str) -> float:
 def _ranks_per_node(text: str) -> int | str:
     if text in ("gpu", "cpu", "auto"):
         return text
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError("a whole number from 1 up, gpu, cpu or auto")
-    return int(text)
+    try:
+        return _whole_number(1, MOST_RANKS_ON_A_MACHINE)(text)
+    except ValueError as expected:
+        raise ValueError(f"{expected}, gpu, cpu or auto") from None
+
+
+def _switch(text: str) -> bool:
+    if not text.isdecimal():
+        raise ValueError("0 or 1")
+    return bool(int(text))
 
 
 def _node_count(text: str) -> int:
@@ -166,6 +175,24 @@ SECTIONS = {
 }
 REPEATABLE = ("exports", "hosts")
 
+# torchrun reads each of these options from a variable, such as PET_NPROC_PER_NODE, unless its flag is given. Kubeflow
+# describes a job in that way alone.
+_FROM_VARIABLES = (
+    *("nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "standalone"),
+    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "max-restarts", "shutdown-timeout", "log-dir", "module", "no-python"),
+)
+# These have no flag here. A variable may only repeat torchrun's default, and so ask for nothing.
+_UNSUPPORTED_DEFAULTS = {
+    **dict.fromkeys(("run-path", "virtual-local-rank", "redirects", "tee"), "0"),
+    **dict.fromkeys(("rdzv-conf", "local-addr", "local-ranks-filter"), ""),
+    **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), ""),
+    "event-log-handler": "null",
+    "monitor-interval": "0.1",
+    "role": "default",
+    "signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    "start-method": "spawn",
+}
+
 
 def _key(spelling: str) -> str:
     """mpirun takes one dash or two before any flag, and torchrun underscores for dashes."""
@@ -179,6 +206,7 @@ def parse_options(argv: list[str]) -> Options:
     """Read flags up to the first word that is not one. That word and all after it are the program's."""
     words = list(argv)
     values: dict[str, Any] = {}
+    word = ""
     while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
         spelling, has_value, text = re.sub(r"^(-[nN])(?=\d)", r"\1=", word).partition("=")
         flag = FLAGS.get(_key(spelling))
@@ -193,12 +221,41 @@ def parse_options(argv: list[str]) -> Options:
             text = words.pop(0)
         if not text:
             raise ValueError(f"{spelling} needs a value: {flag.value}")
-        try:
-            value = flag.read(text)
-        except ValueError as expected:
-            raise ValueError(f"{spelling} is {text!r}; expected {expected}") from None
+        value = _read(spelling, text, flag.read)
         values[flag.field] = (*values.get(flag.field, ()), value) if flag.field in REPEATABLE else value
-    return Options(program=tuple(words), **values)
+    if values.get("help"):
+        return Options(program=tuple(words), **values)
+    if ":" in words[:-1] and word != "--":
+        raise ValueError(
+            "':' would start a second program under mpirun, and a job here has one. Choose by RANK in one script, or "
+            "use mpirun itself. If ':' is an argument of the program, put -- before the program"
+        )
+    return Options(program=tuple(words), **values, **_read_variables(given=values))
+
+
+def _read_variables(given: Collection[str]) -> dict[str, Any]:
+    """The fields that torchrun's variables set, except those that flags have `given`."""
+    values: dict[str, Any] = {"variables": ()}
+    for option in (*_FROM_VARIABLES, *_UNSUPPORTED_DEFAULTS):
+        name = f"PET_{option.upper().replace('-', '_')}"
+        text = os.environ.get(name, "").strip()
+        if not text or text == _UNSUPPORTED_DEFAULTS.get(option):
+            continue
+        if option in _UNSUPPORTED_DEFAULTS:
+            raise ValueError(f"{name} is {text!r}, but torchrun's --{option} is not supported; unset it")
+        flag = FLAGS[option]
+        if flag.field in given or (flag.field == "ranks_per_node" and "ranks" in given):
+            continue
+        values[flag.field] = _read(name, text, flag.read if flag.value else _switch)
+        values["variables"] += (name,)
+    return values
+
+
+def _read(name: str, text: str, read: Callable[[str], Any]) -> Any:
+    try:
+        return read(text)
+    except ValueError as expected:
+        raise ValueError(f"{name} is {text!r}; expected {expected}") from None
 
 
 def _advice(spelling: str) -> str:
@@ -213,6 +270,7 @@ def help_text() -> str:
         "usage: allsum run [FLAGS] PROGRAM [ARGUMENTS]",
         "",
         "Start the ranks of a job. PROGRAM is a Python script, a module (-m) or any executable.",
+        "As with torchrun, a variable such as PET_NPROC_PER_NODE stands in for a flag that is not given.",
     ]
     for title, flags in SECTIONS.items():
         lines += ["", f"{title}:"]

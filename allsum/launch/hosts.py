@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from allsum.launch.launchers import require_within_limits
+
 # Names reach ssh's command line, so nothing that a shell or ssh would interpret is allowed in them.
 _NAME = r"\w[\w.-]*"
 _HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?P<name>{_NAME})(?::(?P<slots>\d+))?", re.ASCII)
@@ -90,6 +92,7 @@ def deal_ranks(hosts: Sequence[Host], ranks: int | None, per_host: int | None, o
         if ranks is not None and ranks > sum(shares):
             raise ValueError(f"-n is {ranks}, but {per_host} on each machine makes only {sum(shares)}")
     left = ranks or sum(shares) or 1
+    require_within_limits(left, len(hosts))
     if left > (slots := sum(map(limit, hosts))):
         raise refuse(f"{left} ranks were asked for", slots, "the hosts have")
     counts = []
@@ -101,6 +104,7 @@ def deal_ranks(hosts: Sequence[Host], ranks: int | None, per_host: int | None, o
             if left and counts[index] < limit(host):
                 counts[index] += 1
                 left -= 1
+    require_within_limits(max(counts), machines=1)
     return counts
 
 

@@ -9,7 +9,7 @@ from allsum.launch.flags import Options
 from allsum.launch.gpus import Gpu
 from allsum.launch.hosts import Host, deal_ranks, parse_host_lists, read_hostfile, select_hosts
 from allsum.launch.job import Job
-from allsum.launch.launchers import new_job_name
+from allsum.launch.launchers import new_job_name, require_within_limits
 from allsum.launch.program import find_command
 
 # torchrun's defaults.
@@ -86,8 +86,10 @@ def _layout(options: Options, gpus: list[Gpu]) -> tuple[list[Host | None], list[
         if options.ranks % options.nodes:
             raise ValueError(f"-n is {options.ranks}, which {options.nodes} nodes cannot share equally")
         per_node = options.ranks // options.nodes
+    per_node = per_node or len(gpus) or 1
+    require_within_limits(per_node * options.nodes, options.nodes)
     nodes = [Host("localhost") if node == (options.node_rank or 0) else None for node in range(options.nodes)]
-    return nodes, [per_node or len(gpus) or 1] * options.nodes
+    return nodes, [per_node] * options.nodes
 
 
 def _ranks_per_node(value: int | str | None, gpus: list[Gpu]) -> int | None:

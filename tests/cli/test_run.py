@@ -58,6 +58,62 @@ def test_every_flag_of_the_real_torchrun_is_taken_or_refused_by_name():
                     parse_options(words)
 
 
+def test_every_variable_of_the_real_torchrun_acts_as_its_flag_or_is_refused_by_name(monkeypatch):
+    from torch.distributed.argparse_util import check_env, env
+    from torch.distributed.run import get_args_parser
+
+    for action in get_args_parser()._actions:
+        name, value = f"PET_{action.dest.upper()}", "c10d" if action.dest == "rdzv_backend" else "2"
+        is_read, is_supported = isinstance(action, env | check_env), action.dest.replace("_", "-") in FLAGS
+        flag = [action.option_strings[0], *[value] * (action.nargs != 0)] if is_read and is_supported else []
+        expected = parse_options([*flag, "program"])
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            if is_supported or not is_read:
+                assert parse_options(["program"])._replace(variables=()) == expected
+                continue
+            with pytest.raises(ValueError, match=f"^{name} is '2', but .* is not supported"):
+                parse_options(["program"])
+            patch.setenv(name, "0" if action.default is False else str(action.default or ""))
+            assert parse_options(["program"]) == expected
+
+
+def test_kubeflows_variables_describe_the_job(monkeypatch):
+    pod = {"NNODES": "3", "NPROC_PER_NODE": "2", "NODE_RANK": "1", "MASTER_ADDR": "::1", "MASTER_PORT": "23456"}
+    for name, value in (pod | {"STANDALONE": "0", "RDZV_ENDPOINT": ""}).items():
+        monkeypatch.setenv(f"PET_{name}", value)
+    names = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
+    assert [[each[name] for name in names] for each in environments()] == [[rank, "6", "::1", "23456"] for rank in "23"]
+
+
+@pytest.mark.parametrize("flag", ["-n", "--nproc-per-node"])
+@pytest.mark.parametrize("value", ["2", "nonsense"])
+def test_a_flag_wins_over_a_variable(monkeypatch, flag, value):
+    expected = parse_options([flag, "3", "program"])
+    monkeypatch.setenv("PET_NPROC_PER_NODE", value)
+    assert parse_options([flag, "3", "program"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("PET_NNODES", "1:4", "PET_NNODES is '1:4'; expected a fixed number"),
+        ("PET_NPROC_PER_NODE", "1000000000", "PET_NPROC_PER_NODE is '1000000000'; expected a whole number from 1 to"),
+        ("PET_STANDALONE", "yes", "PET_STANDALONE is 'yes'; expected 0 or 1"),
+        ("PET_NODE_RANK", "1", "nodes count from 0 (with flags from PET_NODE_RANK)"),
+    ],
+)
+def test_a_bad_variable_is_named(monkeypatch, capsys, name, value, cause):
+    monkeypatch.setenv(name, value)
+    assert cli.main(["run", "--dry-run", "true"]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["-- cut -d : -f 1", "cut -d: -f 1", "cut -f 1 -d :"])
+def test_a_colon_that_starts_no_second_program_is_an_argument(line):
+    assert output_lines(allsum_run(*line.split(), input="a:b\n")) == ["a"]
+
+
 def test_ranks_get_torchruns_environment():
     flags = "--nnodes 3 --node-rank 1 --nproc-per-node 2 --rdzv-endpoint [::1]:1234 --rdzv-id job --max-restarts 4"
     expected = {
@@ -133,6 +189,16 @@ def test_a_dry_run_shows_every_rank_and_starts_nothing(capsys):
         ("./bad-hosts", "./bad-hosts is not executable"),
         ("-n 0 touch started", "-n is '0'"),
         ("-n -1 touch started", "-n is '-1'"),
+        ("-n 1000000000 touch started", "from 1 to 1048576"),
+        ("--nnodes 1000000000 touch started", "from 1 to 1048576"),
+        ("-N 1000000000 touch started", "from 1 to 4096"),
+        ("--dry-run -n 4097 touch started", "one machine would have 4097 ranks; the limit is 4096"),
+        ("--dry-run --nnodes 1000000 -N 2 touch started", "2000000 ranks; the limit is 1048576"),
+        ("--dry-run -H localhost:1000000000 touch started", "the limit is 1048576"),
+        ("--dry-run --hostfile big-hosts touch started", "5000 ranks; the limit is 4096"),
+        ("--dry-run -H localhost:1 --oversubscribe -n 1000000 touch started", "the limit is 4096"),
+        ("-n 1 touch started : -n 1 touch started", "':' would start a second program"),
+        ("touch started : touch started", "put -- before the program"),
         ("-n touch started", "-n is 'touch'"),
         ("-n", "-n needs a value"),
         ("--log-dir --mpi touch started", "--log-dir needs a value"),
@@ -165,6 +231,7 @@ def test_a_dry_run_shows_every_rank_and_starts_nothing(capsys):
 )
 def test_bad_input_is_one_line_and_starts_no_rank(line, cause):
     Path("bad-hosts").write_text("localhost\nlocalhost slots=many\n")
+    Path("big-hosts").write_text("localhost slots=5000\nn.invalid slots=1\n")
     result = allsum_run(*shlex.split(line))
     assert result.returncode != 0
     assert re.fullmatch(f"allsum run: .*{re.escape(cause)}.*\n", result.stderr)

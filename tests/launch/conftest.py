@@ -17,7 +17,7 @@ def plain_surroundings(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    names = [name for launcher in LAUNCHERS for name in launcher.required + launcher.job]
+    names = [name for launcher in LAUNCHERS for name in sum(launcher.apart, launcher.required + launcher.job)]
     for name in (*names, "OMP_NUM_THREADS", "PYTHONUNBUFFERED"):
         monkeypatch.delenv(name, raising=False)
 

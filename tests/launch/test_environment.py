@@ -1,11 +1,13 @@
 """How a rank learns its place: from made-up variables, then under the real launchers."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+import allsum
 from allsum import AllsumError
 from allsum.launch.environment import find_placement, placement_from_mpi
 from tests.launch.helpers import ALLSUM_RUN, output_lines, run, write_script
@@ -26,12 +28,13 @@ SLURM = {
     "SLURM_NODEID": 2,
 }
 VARIABLES = {"torchrun": TORCHRUN, "openmpi": OPEN_MPI, "mpich": MPICH, "slurm": SLURM}
+NAMES = {"MASTER_PORT": 29500, "PMIX_NAMESPACE": "job", "PMI_FD": 9, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}
 
 
 @pytest.fixture
 def place(monkeypatch):
-    def place(variables):
-        for name, value in variables.items():
+    def place(variables, names=NAMES):
+        for name, value in (names | variables).items():
             monkeypatch.setenv(name, str(value))
         return find_placement()
 
@@ -60,11 +63,59 @@ def test_half_an_environment_names_the_missing_variable(place, launcher, missing
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("RANK", 8), ("RANK", -1), ("WORLD_SIZE", "two"), ("LOCAL_RANK", 4), ("LOCAL_WORLD_SIZE", 9)]
+    ("launcher", "name", "value"),
+    [
+        ("torchrun", "RANK", 8),
+        ("torchrun", "RANK", -1),
+        ("torchrun", "WORLD_SIZE", "two"),
+        ("torchrun", "WORLD_SIZE", 0),
+        ("torchrun", "WORLD_SIZE", 10**9),
+        ("torchrun", "LOCAL_RANK", 4),
+        ("torchrun", "LOCAL_WORLD_SIZE", 9),
+        ("openmpi", "OMPI_COMM_WORLD_RANK", 8),
+        ("mpich", "MPI_LOCALRANKID", 4),
+        ("slurm", "SLURM_NODEID", 3),
+        ("slurm", "SLURM_STEP_TASKS_PER_NODE", "2,2,9"),
+        ("slurm", "SLURM_STEP_TASKS_PER_NODE", "4,4,0"),
+        ("slurm", "SLURM_STEP_TASKS_PER_NODE", "4(x100000000000)"),
+    ],
 )
-def test_an_impossible_value_is_named(place, name, value):
-    with pytest.raises(AllsumError, match=f"^{name} is '{value}'"):
-        place(TORCHRUN | {name: value})
+def test_an_impossible_value_is_named(place, launcher, name, value):
+    with pytest.raises(AllsumError, match="^" + re.escape(f"{name} is '{value}'")):
+        place(VARIABLES[launcher] | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        (TORCHRUN, "Set MASTER_PORT or TORCHELASTIC_RUN_ID"),
+        (TORCHRUN | {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RESTART_COUNT": 0}, "Set MASTER_PORT"),
+        (TORCHRUN | {"MASTER_PORT": "", "TORCHELASTIC_RUN_ID": "none"}, "Set MASTER_PORT"),
+        (TORCHRUN | {"MASTER_PORT": 0}, "Set MASTER_PORT"),
+        ({"ALLSUM_RANK": 0, "ALLSUM_SIZE": 2, "ALLSUM_LOCAL_RANK": 0, "ALLSUM_LOCAL_SIZE": 2}, "Set ALLSUM_JOB"),
+        (OPEN_MPI, "Set PMIX_NAMESPACE"),
+        (MPICH, "Start it with `allsum run`"),
+        (SLURM | {"SLURM_JOB_ID": 7}, "Set SLURM_JOB_ID and SLURM_STEP_ID"),
+    ],
+)
+def test_ranks_that_could_meet_another_jobs_are_refused(place, variables, remedy):
+    with pytest.raises(AllsumError, match=f"this job has no name.*{remedy}"):
+        place(variables, names={})
+
+
+def test_a_rank_that_is_alone_on_its_machine_shares_its_name_with_no_one(place):
+    alone = TORCHRUN | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    assert place(alone, names={}).job != place(alone, names={}).job
+
+
+def test_a_nameless_rank_finds_no_other_machine(place):
+    place(TORCHRUN | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}, names={})
+    with pytest.raises(AllsumError, match="MASTER_PORT"):
+        allsum.init(device="cpu", timeout=5)
+
+
+def test_a_whole_copy_of_a_launchers_variables_keeps_its_jobs_name(place):
+    assert place(OPEN_MPI | TORCHRUN, names={"PMIX_NAMESPACE": "job"}).job == "openmpi/job"
 
 
 def test_a_slurm_batch_script_is_not_a_rank(place):
@@ -96,7 +147,7 @@ def test_slurm_is_outermost_when_the_process_tree_cannot_tell(place, inner):
     ],
 )
 def test_other_jobs_and_restarts_have_other_names(place, launcher, name):
-    assert place(VARIABLES[launcher] | {name: 1}).job != place({name: 2}).job
+    assert place(VARIABLES[launcher] | {name: 1}).job != place(VARIABLES[launcher] | {name: 2}).job
 
 
 def placements(*launch):

@@ -121,7 +121,7 @@ def test_hosts_get_their_ranks_in_order_and_no_argument_meets_a_shell(second_hos
     """)
     odd = " ".join(AWKWARD)
     flags = ["--hostfile", "hosts", "--allow-run-as-root", "--wdir", "a b", "-x", f"ODD={odd}"]
-    result = allsum_run(*flags, os.path.abspath(script), *AWKWARD)
+    result = allsum_run(*flags, "--", os.path.abspath(script), *AWKWARD)
     common = ["3", "127.0.0.2", odd, os.path.abspath("a b"), AWKWARD]
     assert list(map(json.loads, output_lines(result))) == [
         ["127.0.0.2", "0", "0", "0", *common],
