@@ -81,11 +81,11 @@ class Communicator(Operations):
         library = PYTORCH if is_torch_dtype(dtype) else NUMPY if gpu is None else CUPY
         if library is CUPY:
             cupy_dtype(element)
-        count = math.prod(lengths)
+        call = f"empty, {lengths[0] if len(lengths) == 1 else lengths} × {element}"
         with self._monitor.turn:
             self._monitor.check()
             self._steps.forget()  # they may name memory that is about to be reclaimed
-            memory = self._steps.transports[gpu].shared_bytes(f"empty, {count} × {element}", count * element.itemsize)
+            memory = self._steps.transports[gpu].shared_bytes(call, math.prod(lengths) * element.itemsize)
         return wrap_bytes(memory, library, lengths, element)
 
     def plan(self, name: str, x: Any, *args: Any, **kwargs: Any) -> Plan:

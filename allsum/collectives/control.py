@@ -1,5 +1,6 @@
 """Collectives on Python objects, over the mesh. They need no compiler and no GPU."""
 
+import hashlib
 import os
 import pickle
 import time
@@ -89,7 +90,7 @@ class Control(BaseControl):
         self.monitor = Monitor(self.mesh, Board(board, rank, size), timeout_seconds)
 
     def exchange(self, call: str, payload: bytes = b"", descriptor: int | None = None) -> list[Message]:
-        call = call.encode()[:LABEL_BYTES].decode(errors="ignore")
+        call = _label(call)
         with self.monitor.turn:
             self.monitor.check()
             self.monitor.enter("socket", call)
@@ -140,6 +141,14 @@ class Control(BaseControl):
     def close(self) -> None:
         self.mesh.close()
         self.monitor.board.close()
+
+
+def _label(call: str) -> str:
+    """Short enough for a frame, and still different for different calls."""
+    if len(text := call.encode()) <= LABEL_BYTES:
+        return call
+    ending = f"... with checksum {hashlib.blake2b(text, digest_size=8).hexdigest()}"
+    return text[: LABEL_BYTES - len(ending)].decode(errors="ignore") + ending
 
 
 def _pickled(value: object) -> bytes:

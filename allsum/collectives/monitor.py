@@ -14,7 +14,7 @@ from allsum.collectives import diagnosis
 from allsum.collectives.board import Board, Report
 from allsum.collectives.mesh import Mesh, Patience
 from allsum.collectives.referee import Referee
-from allsum.collectives.signature import Signature, mismatch, name_ranks, pair_mismatch
+from allsum.collectives.signature import Signature, counts_mismatch, mismatch, name_ranks, pair_mismatch
 from allsum.collectives.workspace import Failure, Status
 from allsum.errors import AllsumError, RankError, RankLostError
 
@@ -174,8 +174,10 @@ class Monitor(Referee):
             calls = {peer: str(Signature.decode(*status.signatures[peer])) for peer in range(size)}
             return mismatch(calls, f"array collective {status.call}")
         if status.failure == Failure.PAIR_MISMATCH:
-            sent, expected = (Signature.decode(*words) for words in status.signatures[:2])
+            sent, expected = (Signature.decode(*words).data for words in status.signatures[:2])
             return pair_mismatch(status.sender, sent, rank, expected)
+        if status.failure == Failure.COUNTS_MISMATCH:
+            return counts_mismatch(status.sender, status.signatures[0][0], rank, status.signatures[1][0])
         if status.failure == Failure.INTERRUPTED:
             self.collected = True
             return RankLostError(f"rank {rank} was interrupted in a call", [rank])

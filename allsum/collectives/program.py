@@ -130,13 +130,13 @@ class Programmer:
         return Program("staged", kernel_source(f"exchange<{call}>"), geometry.lanes, parameters)
 
     def wants_packets(self, request: Request) -> bool:
-        collective, forced = request.signature.collective, request.signature.algorithm
+        collective, forced = request.collective, request.signature.algorithm
         if collective == UNEVEN_ALL_TO_ALL:
             return False
         return forced == "packet" if forced else request.message_bytes <= self.tuning.packet_bytes[collective]
 
     def _wants_direct(self, request: Request) -> bool:
-        if request.signature.collective != "all_reduce":
+        if request.collective != "all_reduce":
             return False
         forced = request.signature.algorithm
         return forced == "direct" if forced else request.message_bytes > self.tuning.direct_bytes
@@ -149,7 +149,7 @@ class Programmer:
 
     def _packet_route(self, request: Request) -> Route:
         as_asked = (request.sends, request.receives, request.longest_bytes)
-        if request.signature.collective != "all_reduce":
+        if request.collective != "all_reduce":
             reduces = request.signature.op is not None
             return Route("PacketReduceScatter<{reduction}, {depth}>" if reduces else "PacketMove<{depth}>", *as_asked)
         if request.message_bytes <= self.tuning.one_hop_bytes:
@@ -158,7 +158,7 @@ class Programmer:
         return Route("TwoHopAllReduce<{reduction}, {depth}>", pieces, pieces, pieces[0].nbytes)
 
     def _staged_route(self, request: Request) -> Route:
-        collective, pieces = request.signature.collective, self._pieces(request)
+        collective, pieces = request.collective, self._pieces(request)
         none = [NOTHING] * self.geometry.ranks
         pair = self.geometry.ranks == 2 and not self.on_gpu and collective != UNEVEN_ALL_TO_ALL
         if pair and collective == "all_reduce" and request.message_bytes > _LENDING_BYTES:
@@ -211,7 +211,7 @@ def _addressable(array: View) -> bool:
 
 def _readable_by_peers(request: Request, x: View, out: View) -> bool:
     """In place, an all_to_all would overwrite pieces that peers have yet to read."""
-    overwrites = request.signature.collective == "all_to_all" and overlaps(*x, *out)
+    overwrites = request.collective == "all_to_all" and overlaps(*x, *out)
     return x[1].contiguous and out[1].contiguous and not overwrites
 
 

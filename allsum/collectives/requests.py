@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from allsum import settings
-from allsum.collectives.signature import ALGORITHMS, MESSAGE, OPS, UNEVEN_ALL_TO_ALL, Signature
+from allsum.collectives.signature import ALGORITHMS, MESSAGE, OPS, RMS_NORM, UNEVEN_ALL_TO_ALL, Signature
 from allsum.runtime.arrays import View, require_output
 from allsum.runtime.dtypes import DType
 from allsum.runtime.layout import Layout, overlaps, same_elements
@@ -62,6 +62,11 @@ class Request:
     message_bytes: int  # the larger of the root's input and output, which picks the algorithm
     longest_bytes: int  # of any span of any rank
 
+    @property
+    def collective(self) -> str:
+        """How the bytes move."""
+        return "all_reduce" if self.signature.collective == RMS_NORM else self.signature.collective
+
 
 class Transfer(NamedTuple):
     array: View
@@ -70,21 +75,21 @@ class Transfer(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        return Signature.of(MESSAGE, self.array[1].size, self.array[1].dtype)
+        return Signature.of(MESSAGE, (self.array[1].size,), self.array[1].dtype)
 
     def __str__(self) -> str:
         return f"{'send to' if self.sending else 'recv from'} rank {self.peer}, {self.signature.data}"
 
 
 def all_reduce(world: World, x: Layout, algorithm: str | None, op: str) -> Request:
-    signature = Signature.of("all_reduce", x.size, x.dtype, op=_op(op, x), algorithm=_algorithm(algorithm))
+    signature = Signature.of("all_reduce", x.shape, x.dtype, op=_op(op, x), algorithm=_algorithm(algorithm))
     whole = world.everyone(Span(0, x.nbytes))
     return Request(signature, x.dtype, x.shape, whole, whole, x.nbytes, x.nbytes)
 
 
 def reduce(world: World, x: Layout, algorithm: str | None, op: str, root: int) -> Request:
     root = world.peer(root, "root")
-    signature = Signature.of("reduce", x.size, x.dtype, op=_op(op, x), algorithm=_algorithm(algorithm), root=root)
+    signature = Signature.of("reduce", x.shape, x.dtype, op=_op(op, x), algorithm=_algorithm(algorithm), root=root)
     whole = Span(0, x.nbytes)
     shape, received = (x.shape, whole) if world.rank == root else (None, NOTHING)
     return Request(signature, x.dtype, shape, world.only(root, whole), world.everyone(received), x.nbytes, x.nbytes)
@@ -92,7 +97,7 @@ def reduce(world: World, x: Layout, algorithm: str | None, op: str, root: int) -
 
 def broadcast(world: World, x: Layout, algorithm: str | None, root: int) -> Request:
     root = world.peer(root, "root")
-    signature = Signature.of("broadcast", x.size, x.dtype, algorithm=_algorithm(algorithm), root=root)
+    signature = Signature.of("broadcast", x.shape, x.dtype, algorithm=_algorithm(algorithm), root=root)
     whole = Span(0, x.nbytes)
     sends = world.everyone(whole if world.rank == root else NOTHING)
     return Request(signature, x.dtype, x.shape, sends, world.only(root, whole), x.nbytes, x.nbytes)
@@ -103,17 +108,14 @@ def all_gather(world: World, x: Layout, algorithm: str | None, counts: Counts) -
     if rows[world.rank] != _rows(x):
         raise ValueError(f"counts[{world.rank}] is {rows[world.rank]}; expected the {_rows(x)} rows of x")
     pieces = _Pieces(x, rows)
-    elements = x.size if len(set(pieces.counts)) == 1 else sum(pieces.counts)
-    signature = Signature.of("all_gather", elements, x.dtype, algorithm=_algorithm(algorithm), counts=pieces.counts)
+    signature = pieces.signature("all_gather", sum(rows) if pieces.uneven else _rows(x), algorithm)
     return pieces.request(signature, sum(rows), world.everyone(Span(0, x.nbytes)), pieces.spans)
 
 
 def reduce_scatter(world: World, x: Layout, algorithm: str | None, op: str, counts: Counts) -> Request:
     rows = _split_rows(world, x, counts, "counts")
     pieces = _Pieces(x, rows)
-    signature = Signature.of(
-        "reduce_scatter", x.size, x.dtype, op=_op(op, x), algorithm=_algorithm(algorithm), counts=pieces.counts
-    )
+    signature = pieces.signature("reduce_scatter", _rows(x), algorithm, op=_op(op, x))
     own = Span(0, pieces.spans[world.rank].nbytes)
     return pieces.request(signature, rows[world.rank], pieces.spans, world.everyone(own))
 
@@ -121,7 +123,7 @@ def reduce_scatter(world: World, x: Layout, algorithm: str | None, op: str, coun
 def gather(world: World, x: Layout, algorithm: str | None, root: int) -> Request:
     root = world.peer(root, "root")
     pieces = _Pieces(x, (_rows(x),) * world.size)
-    signature = Signature.of("gather", x.size, x.dtype, algorithm=_algorithm(algorithm), root=root)
+    signature = pieces.signature("gather", _rows(x), algorithm, root=root)
     sends = world.only(root, Span(0, x.nbytes))
     if world.rank != root:
         return pieces.request(signature, None, sends, world.everyone(NOTHING))
@@ -141,7 +143,7 @@ def scatter_into(world: World, out: Layout, algorithm: str | None, root: int) ->
 
 
 def _scatter(world: World, pieces: "_Pieces", algorithm: str | None, root: int) -> Request:
-    signature = Signature.of("scatter", sum(pieces.counts), pieces.dtype, algorithm=_algorithm(algorithm), root=root)
+    signature = pieces.signature("scatter", sum(pieces.rows), algorithm, root=root)
     sends = pieces.spans if world.rank == root else world.everyone(NOTHING)
     return pieces.request(signature, pieces.rows[0], sends, world.only(root, pieces.spans[0]))
 
@@ -149,10 +151,10 @@ def _scatter(world: World, pieces: "_Pieces", algorithm: str | None, root: int) 
 def all_to_all(world: World, x: Layout, algorithm: str | None, send_counts: Counts, recv_counts: Counts) -> Request:
     sent = _Pieces(x, _split_rows(world, x, send_counts, "send_counts"))
     if recv_counts is None:
-        signature = Signature.of("all_to_all", x.size, x.dtype, algorithm=_algorithm(algorithm))
+        signature = sent.signature("all_to_all", _rows(x), algorithm)
         return sent.request(signature, _rows(x), sent.spans, sent.spans)
     received = _Pieces(x, _counts(recv_counts, "recv_counts", world))
-    signature = Signature.of(UNEVEN_ALL_TO_ALL, 0, x.dtype, algorithm=_algorithm(algorithm))
+    signature = Signature.of(UNEVEN_ALL_TO_ALL, x.shape[1:], x.dtype, algorithm=_algorithm(algorithm))
     return sent.request(signature, sum(received.rows), sent.spans, received.spans)
 
 
@@ -205,9 +207,13 @@ class _Pieces:
 
     def __init__(self, like: Layout, rows: tuple[int, ...]) -> None:
         self.rows, self.dtype, self._row_shape = rows, like.dtype, like.shape[1:]
-        self.counts = tuple(count * math.prod(self._row_shape) for count in rows)
-        sizes = [count * like.dtype.itemsize for count in self.counts]
+        self.uneven = len(set(rows)) > 1
+        sizes = [count * math.prod(self._row_shape) * like.dtype.itemsize for count in rows]
         self.spans = tuple(map(Span, itertools.accumulate(sizes, initial=0), sizes))
+
+    def signature(self, collective: str, rows: int, algorithm: str | None, **options: Any) -> Signature:
+        shape, details = (rows, *self._row_shape), self.rows if self.uneven else ()
+        return Signature.of(collective, shape, self.dtype, algorithm=_algorithm(algorithm), details=details, **options)
 
     def request(
         self, signature: Signature, rows: int | None, sends: tuple[Span, ...], receives: tuple[Span, ...]

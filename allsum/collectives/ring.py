@@ -168,7 +168,8 @@ class _Ring:
         """Ranks that disagreed would each wait for other transfers, or else silently mask differently."""
         shapes = ", ".join(str(tuple(x.shape)) for x in (self.q, *self.keys))
         fields = dataclasses.asdict(self.config) | {"zigzag": self.zigzag, "bias": self.bias is not None}
-        options = "".join(f", {field}={value}" for field, value in fields.items() if value)
+        usual = dataclasses.asdict(FlashAttentionConfig()) | {"zigzag": False, "bias": False}
+        options = "".join(f", {field}={value}" for field, value in fields.items() if value != usual[field])
         calls = self.comm.all_gather_object(f"{name}, {self.layout.dtype} {shapes}{options}")
         if len(set(calls)) > 1:
             raise mismatch(dict(enumerate(calls)), name)

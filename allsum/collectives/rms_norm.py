@@ -5,11 +5,13 @@ import itertools
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from allsum.collectives import requests
 from allsum.collectives.operands import VECTOR_BYTES, OperandType
 from allsum.collectives.program import LINE_BYTES, PACKET_BATCH_BYTES, Program, Programmer, Route, kernel_source
-from allsum.collectives.requests import Request
-from allsum.collectives.signature import RMS_NORM
+from allsum.collectives.requests import Request, World
+from allsum.collectives.signature import RMS_NORM, Signature
 from allsum.collectives.steps import Steps
 from allsum.collectives.transports import Step
 from allsum.collectives.transports.ipc import IpcTransport
@@ -18,10 +20,10 @@ from allsum.kernels import norm
 from allsum.kernels.operands import NOT_NEGATIVE, Operand, require_one_device
 from allsum.kernels.rows import power_of_two_at_least
 from allsum.runtime.arrays import Array, View, new_array, require_output, view
-from allsum.runtime.layout import overlaps, same_elements
+from allsum.runtime.dtypes import NUMBERS, DType
+from allsum.runtime.layout import Layout, overlaps, same_elements
 from allsum.runtime.streams import Stream
 
-_ALL_REDUCE = (requests.all_reduce, None, "sum")
 _NAMES = ("x", "residual", "weight", "out[0]", "out[1]")
 
 _RUN_BYTES = 32 * VECTOR_BYTES
@@ -35,6 +37,16 @@ class Views(NamedTuple):
     weight: View
     normed: View
     total: View
+
+
+def describe(world: World, x: Layout, eps: float, weight: DType) -> Request:
+    """An all-reduce, whose signature is the same whether or not it runs fused."""
+    request = requests.all_reduce(world, x, None, "sum")
+    details = int(np.float32(eps).view(np.uint32)), list(NUMBERS).index(weight.name)
+    signature = Signature.of(
+        RMS_NORM, x.shape, x.dtype, op="sum", algorithm=request.signature.algorithm, details=details
+    )
+    return dataclasses.replace(request, signature=signature)
 
 
 def step_for(
@@ -54,7 +66,7 @@ def step_for(
         return fused, (normed, total)
 
     sums = total if views.normed[0] == views.residual[0] else normed
-    all_reduce, _ = steps.for_collective(_ALL_REDUCE, x, sums, stream)
+    all_reduce, _ = steps.for_collective((describe, eps, views.weight[1].dtype), x, sums, stream)
 
     def run(stream: Stream) -> None:
         all_reduce.run(stream)
@@ -82,12 +94,9 @@ def _fused_step(steps: Steps, views: Views, eps: float) -> Step | None:
     transport = steps.transports.get(layout.gpu)
     if not isinstance(transport, IpcTransport):
         return None
-    request = steps.request(_ALL_REDUCE, layout)
-    signature = request.signature._replace(collective=RMS_NORM, detail=layout.shape[-1])
-    program = transport.programmer.wants_packets(request) and fused_program(
-        transport.programmer, dataclasses.replace(request, signature=signature), views, eps
-    )
-    return transport.step(program, signature, layout.library) if program else None
+    request = steps.request((describe, eps, views.weight[1].dtype), layout)
+    program = transport.programmer.wants_packets(request) and fused_program(transport.programmer, request, views, eps)
+    return transport.step(program, request.signature, layout.library) if program else None
 
 
 def fused_program(programmer: Programmer, request: Request, views: Views, eps: float) -> Program | None:

@@ -64,10 +64,11 @@ class Failure(enum.IntEnum):
     NONE = 0
     MISMATCH = 1
     PAIR_MISMATCH = 2
-    TIMEOUT = 3
-    LOST = 4
-    ABORTED = 5
-    INTERRUPTED = 6
+    COUNTS_MISMATCH = 3
+    TIMEOUT = 4
+    LOST = 5
+    ABORTED = 6
+    INTERRUPTED = 7
 
 
 class Status(ctypes.Structure):

@@ -5,7 +5,7 @@ import pytest
 
 from allsum import MismatchError
 from tests.collectives.expected import NAMES, REDUCTIONS, ROOTED
-from tests.collectives.helpers import Guarded, failure_of, put
+from tests.collectives.helpers import Guarded, failure_of, get, put
 
 
 def disagree(world, calls, ranks=None):
@@ -93,6 +93,53 @@ def test_a_host_array_against_a_gpu_array(gpu_world):
     assert "on the CPU" in str(outcomes(gpu_world, call)[0])
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_matrix_against_its_transpose(threads, name):
+    def call(comm):
+        x = put(comm, np.ones((3, 6), "float32"))
+        getattr(comm, name)(x.T if comm.rank == 2 else x)
+
+    for error in outcomes(threads, call):
+        assert error.ranks == [2]
+        assert "(3, 6) × float32" in str(error)
+        assert "(6, 3) × float32" in str(error)
+
+
+def test_rows_of_two_widths_in_calls_with_counts(threads):
+    def rows(comm):
+        return put(comm, np.ones((6, 2, 3) if comm.rank else (6, 3, 2), "float32"))
+
+    for call in (
+        lambda comm: comm.all_to_all(rows(comm), send_counts=[2] * 3, recv_counts=[2] * 3),
+        lambda comm: comm.reduce_scatter(rows(comm), counts=[1, 2, 3]),
+    ):
+        assert [error.ranks for error in outcomes(threads, call)] == [[0]] * 3
+
+
+@pytest.mark.parametrize("rows", [2, 600], ids=["fused", "two calls"])
+@pytest.mark.parametrize("difference", ["eps 0.5", "weight of float32", "all_reduce sum"])
+def test_all_that_decides_a_fused_norm(threads, rows, difference):
+    def call(comm):
+        odd = difference if comm.rank == 2 else None
+        x = put(comm, np.ones((rows, 1024), "float16"))
+        weight = put(comm, np.ones(1024, "float32" if odd == "weight of float32" else "float16"))
+        if odd == "all_reduce sum":
+            return comm.all_reduce(x)
+        comm.all_reduce_rms_norm(x, x.copy(), weight, 0.5 if odd == "eps 0.5" else 1e-6)
+
+    for error in outcomes(threads, call):
+        assert error.ranks == [2]
+        assert difference in str(error)
+
+
+def test_a_message_needs_only_the_same_count_and_dtype(world):
+    def check(comm):
+        x, out = put(comm, np.arange(6, dtype="complex128").reshape(2, 3)), put(comm, np.zeros((3, 2), "complex128"))
+        return get(comm.sendrecv(x, 1 - comm.rank, out, 1 - comm.rank)).ravel().tolist()
+
+    assert world.run(check, ranks=2) == [list(range(6))] * 2
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -101,8 +148,11 @@ def test_a_host_array_against_a_gpu_array(gpu_world):
         lambda comm: comm.empty(8 + comm.rank // 2, "float32"),
         lambda comm: comm.all_gather(np.ones(1 + comm.rank // 2), counts=[2, 0, 2] if comm.rank == 2 else [1, 1, 2]),
         lambda comm: comm.all_gather(np.zeros(2, "datetime64[ms]" if comm.rank == 2 else "datetime64[s]")),
+        lambda comm: comm.empty((2, 3) if comm.rank == 2 else (3, 2), "float32"),
+        lambda comm: comm.empty(1, [("a" * 300 + str(comm.rank // 2), "float32")]),
+        lambda comm: comm.all_reduce(np.ones((1,) * 20 + ((2, 3) if comm.rank == 2 else (3, 2)))),
     ],
-    ids=["object collectives", "object roots", "empty", "counts", "opaque dtypes"],
+    ids=["object collectives", "object roots", "empty", "counts", "opaque dtypes", "shapes", "long names", "many axes"],
 )
 def test_other_disagreements(cpu_world, call):
     assert [error.ranks for error in outcomes(cpu_world, call)] == [[2]] * 3
@@ -117,7 +167,7 @@ def test_all_to_all_counts(world):
         )
         return type(error), error.ranks, str(error), out.is_untouched()
 
-    text = "rank 1 sends 16 bytes of float32 in all_to_all to rank 2, which expects 32 bytes of float32 in all_to_all"
+    text = "rank 1 sends 16 bytes in all_to_all to rank 2, which expects 32 bytes"
     assert world.run(check) == [(MismatchError, [1, 2], text, True)] * 3
 
 

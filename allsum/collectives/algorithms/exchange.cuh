@@ -86,7 +86,7 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
     const auto& transfer = call_.transfers[progress_.chosen];
     if (!found || transfer.sending) return;
     Signature sent = lane().from[transfer.peer].chunk_signatures[progress_.chunk % 2];
-    if (sent != transfer.signature) this->fail_pair(transfer.peer, sent, transfer.signature);
+    if (sent != transfer.signature) this->fail_pair(kPairMismatch, transfer.peer, sent, transfer.signature);
   }
 
   DEVICE uint64 next_position() const {

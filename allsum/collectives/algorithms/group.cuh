@@ -30,7 +30,7 @@ template <class Geometry> class Group : public Member<Geometry> {
   template <class NoteFor> DEVICE void announce(NoteFor note_for) {
     for_watched([&](uint32 peer) {
       Note note = note_for(peer);
-      uint64 words[] = {signature_.count, signature_.kind, note.first, note.second};
+      uint64 words[] = {signature_.high, signature_.low, note.first, note.second};
       Packet* header = mailbox_at(peer).headers[counters_.calls % 2];
       UNROLL for (int i = 0; i < 4; ++i) store_packet(header + i, Packet::of(bit_cast<Payload>(words[i]), counters_.calls));
     });

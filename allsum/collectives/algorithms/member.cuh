@@ -54,11 +54,11 @@ template <class Geometry> class Member {
     return healthy_ = false;
   }
 
-  DEVICE bool fail_pair(uint32 sender, Signature sent, Signature expected) {
+  DEVICE bool fail_pair(Failure failure, uint32 sender, Signature sent, Signature expected) {
     status().sender = sender;
     status().signatures[0] = sent;
     status().signatures[1] = expected;
-    return fail(kPairMismatch);
+    return fail(failure);
   }
 
  private:

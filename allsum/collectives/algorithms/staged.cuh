@@ -145,9 +145,8 @@ struct StagedUnevenMove : Staged {
     if (!group.agree_and_read(notes)) return false;
     uint64 longest_bytes = 1;  // even a call that moves nothing takes the barrier
     ROLLED for (int sender = 0; sender < Group::kRanks; ++sender) {
-      Signature sent = {notes[sender].first, call.signature.kind};
-      Signature expected = {call.receives[sender].bytes, call.signature.kind};
-      if (sent != expected) return thread() == 0 && group.fail_pair(sender, sent, expected);
+      uint64 sent = notes[sender].first, expected = call.receives[sender].bytes;
+      if (sent != expected) return thread() == 0 && group.fail_pair(kCountsMismatch, sender, {sent}, {expected});
       longest_bytes = greater(longest_bytes, notes[sender].second);
     }
     uint64 share_bytes = (longest_bytes / blocks() / kWindowStepBytes + 1) * kWindowStepBytes;

@@ -11,12 +11,12 @@ constexpr int kMostRanks = 64;
 
 // What a rank passed to a call. Kernels only compare it; signature.py gives it meaning.
 struct Signature {
-  uint64 count, kind;
+  uint64 high, low;
 
-  DEVICE bool operator!=(const Signature& other) const { return count != other.count || kind != other.kind; }
+  DEVICE bool operator!=(const Signature& other) const { return high != other.high || low != other.low; }
 };
 
-enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kTimeout, kLost, kAborted, kInterrupted };
+enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kCountsMismatch, kTimeout, kLost, kAborted, kInterrupted };
 
 // In host memory, private to one rank.
 struct Status {
@@ -27,9 +27,9 @@ struct Status {
   // From the kernel.
   uint64 failure;
   uint64 waited_ns[kMostRanks];      // for each rank that a long or failed wait is missing
-  Signature signatures[kMostRanks];  // kMismatch: every rank's. kPairMismatch: the sender's, then the receiver's
+  Signature signatures[kMostRanks];  // kMismatch: every rank's. Of a pair: the sender's, then the receiver's
   uint64 call;                       // kMismatch: the call's number
-  uint64 sender;                     // kPairMismatch
+  uint64 sender;                     // kPairMismatch, and kCountsMismatch, whose signatures are counts of bytes
 };
 
 // Round numbers live here and not in the launch, so that a replayed graph advances them.

@@ -17,10 +17,9 @@ from allsum.collectives.network.engine import Channel, Engine
 from allsum.collectives.network.host import HostTransport
 from allsum.collectives.network.nccl import NcclTransport
 from allsum.collectives.network.sockets import SocketEngine
-from allsum.collectives.network.staging import MOST_RANKS
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.requests import World
-from allsum.collectives.signature import mismatch
+from allsum.collectives.signature import MOST_RANKS, mismatch
 from allsum.errors import AllsumError
 from allsum.launch.environment import Placement
 from allsum.launch.launchers import MPICH, OPEN_MPI

@@ -227,7 +227,7 @@ class NcclTransport(EngineTransport):
     def _native(self, request: Request, x: View, out: View) -> Action | None:
         """NCCL's own collective, if it has one for this dtype and op."""
         signature = request.signature
-        collective, nbytes = signature.collective, request.longest_bytes
+        collective, nbytes = request.collective, request.longest_bytes
         even = len({span.nbytes for span in (*request.sends, *request.receives)}) == 1
         if signature.op:
             if signature.op not in nccl.OPS or signature.dtype not in nccl.DATA_TYPES or "float8" in signature.dtype:

@@ -104,7 +104,7 @@ class Scheduler:
         self.scratch_bytes = self._partial + -(-topology.size // 2) * slot_bytes
 
     def windows(self, request: Request, native: bool = False) -> Iterator[Window]:
-        collective, root, everyone = request.signature.collective, request.signature.root, self._everyone
+        collective, root, everyone = request.collective, request.signature.root, self._everyone
         factor = widening(request.dtype, None if native else request.signature.op)
         step = self._slot_bytes // factor
         if collective in ("all_reduce", "reduce", "broadcast"):

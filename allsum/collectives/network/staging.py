@@ -13,8 +13,6 @@ from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.dtypes import DType
 
-MOST_RANKS = 16384  # a fold's parameters have a byte for each
-
 _PIECES_IN_A_COPY = 32
 _LONGEST_PIECE_BYTES = 1 << 30  # kernels count in 32 bits
 _WIDE = 0x80

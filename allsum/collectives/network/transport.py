@@ -12,7 +12,7 @@ from allsum.collectives.network.engine import Buffer
 from allsum.collectives.network.schedule import Fold, Hop, Leg, NativeSum, Piece, Scheduler, Stage
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.requests import Request, Transfer
-from allsum.collectives.signature import UNEVEN_ALL_TO_ALL, Signature, pair_mismatch
+from allsum.collectives.signature import UNEVEN_ALL_TO_ALL, Signature, counts_mismatch, pair_mismatch
 from allsum.collectives.transports import Transport
 from allsum.collectives.workspace import round_up
 from allsum.runtime.arrays import Array, View
@@ -102,15 +102,14 @@ class EngineTransport:
             counts = np.frombuffer(b"".join(control.gather(own.tobytes())), np.uint64).reshape(control.size, 2, -1)
             sent, expected = counts[:, 0], counts[:, 1].T
             for sender, receiver in np.argwhere(sent != expected)[:1].tolist():
-                theirs, ours = (signature._replace(elements=int(each[sender, receiver])) for each in (sent, expected))
-                self.watch.fail(pair_mismatch(sender, theirs, receiver, ours))
+                self.watch.fail(counts_mismatch(sender, sent[sender, receiver], receiver, expected[sender, receiver]))
 
         return call, compare_counts
 
     def _check_header(self, transfer: Transfer, header: Buffer) -> None:
         """Compare a transfer with the header of its other end."""
         if (theirs := Signature.decode(*header.view(np.uint64).tolist())) != transfer.signature:
-            ends = (self.control.rank, transfer.signature), (transfer.peer, theirs)
+            ends = (self.control.rank, transfer.signature.data), (transfer.peer, theirs.data)
             sender, receiver = ends if transfer.sending else ends[::-1]
             self.watch.fail(pair_mismatch(*sender, *receiver))
 
