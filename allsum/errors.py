@@ -22,7 +22,7 @@ class RankError(AllsumError):
 
 
 class MismatchError(RankError):
-    """Ranks disagree on the collective, element count, dtype, op or root. No output was written."""
+    """Ranks disagree on a call, such as its shape, dtype, op or root, or on their builds. No output was written."""
 
 
 class RankTimeoutError(RankError):

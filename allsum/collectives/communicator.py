@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import sys
+import threading
 import traceback
 from types import TracebackType
 from typing import Any, Self
@@ -58,15 +59,18 @@ class Communicator(Operations):
 
     def barrier(self) -> None:
         """Return once every rank has entered the barrier. It does not wait for work on the GPU."""
-        self._control.exchange("barrier")
+        with self._monitor.take_turn():
+            self._control.exchange("barrier")
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return the root's picklable `obj` on every rank."""
-        return self._control.broadcast("broadcast_object", obj, self._world.peer(root, "root"))
+        with self._monitor.take_turn():
+            return self._control.broadcast("broadcast_object", obj, self._world.peer(root, "root"))
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's picklable `obj`, in rank order."""
-        return self._control.all_gather("all_gather_object", obj)
+        with self._monitor.take_turn():
+            return self._control.all_gather("all_gather_object", obj)
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         """Collective: an uninitialised array that peers address directly, which makes it the fastest operand.
@@ -82,7 +86,7 @@ class Communicator(Operations):
         if library is CUPY:
             cupy_dtype(element)
         call = f"empty, {lengths[0] if len(lengths) == 1 else lengths} × {element}"
-        with self._monitor.turn:
+        with self._monitor.take_turn():
             self._monitor.check()
             self._steps.forget()  # they may name memory that is about to be reclaimed
             memory = self._steps.transports[gpu].shared_bytes(call, math.prod(lengths) * element.itemsize)
@@ -93,10 +97,7 @@ class Communicator(Operations):
         if name not in PLANNABLE:
             raise ValueError(f"name is {name!r}; expected one of {', '.join(PLANNABLE)}")
         self._monitor.check()
-        plan = getattr(Planner(self._steps, self._exchange_counts), name)(x, *args, **kwargs)
-        if plan.transport != "shm":
-            self._monitor.history_is_exact = False  # a plan does not spend the time to notice a capture
-        return plan
+        return getattr(Planner(self._steps, self), name)(x, *args, **kwargs)
 
     def split(self, color: Any, key: int | None = None) -> "Communicator | None":
         """Collective: a communicator of the ranks that pass the same `color`, ordered by `key`, then by rank.
@@ -104,41 +105,55 @@ class Communicator(Operations):
         Returns None for `color=None`.
         """
         order = self.rank if key is None else whole_number(key, "key")
-        choices = self._control.all_gather("split", (color, order))
-        self._splits += 1
-        if color is None:
-            return None
-        ranks = [rank for rank, (theirs, _) in enumerate(choices) if rank == self.rank or theirs == color]
-        ranks.sort(key=lambda rank: choices[rank][1])
-        return Communicator(self._membership.subgroup(f"split {self._splits} of {ranks[0]}", ranks))
+        with self._monitor.take_turn():
+            choices = self._control.all_gather("split", (color, order))
+            self._splits += 1
+            if color is None:
+                return None
+            ranks = [rank for rank, (theirs, _) in enumerate(choices) if rank == self.rank or theirs == color]
+            ranks.sort(key=lambda rank: choices[rank][1])
+            return Communicator(self._membership.subgroup(f"split {self._splits} of {ranks[0]}", ranks))
 
     def shrink(self) -> "Communicator":
         """After a failure: a new communicator of the ranks that call this too, in their old order. Closes this one."""
-        if self not in _open:
-            self._monitor.refuse()
-        try:
-            self._monitor.abandon("left to shrink the communicator")
-            return Communicator(self._membership.subgroup("shrink", self._control.survivors()))
-        finally:
-            self.close()
+        with self._monitor.take_turn():
+            if self not in _open:
+                self._monitor.refuse()
+            try:
+                self._monitor.abandon("left to shrink the communicator")
+                return Communicator(self._membership.subgroup("shrink", self._control.survivors()))
+            finally:
+                self._close()
 
     def synchronize(self) -> None:
         """Wait for this rank's GPU calls, and raise what they found."""
-        with self._monitor.turn:
-            self._monitor.check()
-            for transport in self._steps.transports.values():
-                transport.synchronize()
-            self._monitor.check()
+        with self._monitor.take_turn():
+            self._synchronize()
 
     def close(self) -> None:
-        """Wait for this rank's GPU calls, free the communicator, and raise any error not yet raised."""
+        """Wait for this rank's GPU calls, free the communicator, and raise any error not yet raised.
+
+        From a signal handler that has interrupted a call, it makes that call raise instead of waiting.
+        """
+        if not self._monitor.is_nested():
+            return self._close()
+        self._monitor.abandon("closed the communicator in the middle of a call")
+        threading.Thread(target=self._close, name="allsum-close").start()  # the call still uses the memory
+
+    def _synchronize(self) -> None:
+        self._monitor.check()
+        for transport in self._steps.transports.values():
+            transport.synchronize()
+        self._monitor.check()
+
+    def _close(self) -> None:
         with self._monitor.turn:
             if self not in _open:
                 return
             _open.remove(self)
             try:
                 if not self._monitor.collected:
-                    self.synchronize()
+                    self._synchronize()
             except BaseException:
                 self._monitor.abandon("was interrupted while closing the communicator")
                 raise
@@ -186,7 +201,8 @@ class Communicator(Operations):
 
     def _exchange_counts(self, x: Array, algorithm: str | None, send_counts: tuple[int, ...]) -> tuple[int, ...]:
         self._steps.request((requests.all_to_all, algorithm, send_counts, send_counts), view(x, "x")[1])
-        return tuple(counts[self.rank] for counts in self._control.all_gather("all_to_all's counts", send_counts))
+        with self._monitor.take_turn():
+            return tuple(counts[self.rank] for counts in self._control.all_gather("all_to_all's counts", send_counts))
 
 
 @atexit.register

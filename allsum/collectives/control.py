@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from allsum.collectives.board import Board
+from allsum.collectives.build import build_mismatch, build_name
 from allsum.collectives.mesh import LABEL_BYTES, Mesh, Message
 from allsum.collectives.monitor import Monitor
 from allsum.collectives.referee import Referee
@@ -78,14 +79,16 @@ class Control(BaseControl):
         board = Board.create(size) if rank == 0 else None
         try:
             self.mesh.connect(timeout_seconds)
-            messages = dict.fromkeys(self.mesh.sockets, Message("init", b"", board))
+            messages = dict.fromkeys(self.mesh.sockets, Message("init", build_name().encode(), board))
             received = self.mesh.exchange(messages, self.mesh.startup_patience(timeout_seconds))
+            board = received[0].descriptor if rank else board
+            builds = [received[peer].payload.decode() if peer != rank else build_name() for peer in range(size)]
+            if different := build_mismatch(builds):
+                raise different
         except BaseException as error:
             if board is not None:
                 os.close(board)
             self.mesh.abandon(error)
-        if board is None:
-            board = received[0].descriptor
         assert board is not None
         self.monitor = Monitor(self.mesh, Board(board, rank, size), timeout_seconds)
 

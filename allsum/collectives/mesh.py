@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from allsum.collectives.signature import name_ranks
+from allsum.collectives.signature import claimed_twice, name_ranks
 from allsum.errors import AllsumError, RankError, RankLostError, RankTimeoutError
 
 # Called while an exchange waits, with the ranks that it has not heard from at all, those that are not done, and those
@@ -54,6 +54,7 @@ class Mesh:
     def __init__(self, name: str, rank: int, size: int) -> None:
         self.name, self.rank, self.size = name, rank, size
         self.sockets: dict[int, socket.socket] = {}
+        self._listener: socket.socket | None = None  # its address is this rank's claim, for as long as the job runs
         _meshes.add(self)
 
     def connect(self, timeout_seconds: float) -> None:
@@ -61,21 +62,21 @@ class Mesh:
         _allow_descriptors(4 * self.size**2)
         patience = self.startup_patience(timeout_seconds)
         pause_milliseconds = 1
-        with self._listen() as listener:
-            while True:
-                for peer in set(range(self.rank)) - set(self.sockets):
-                    self._call(peer)
-                while self._answer(listener, timeout_seconds):
-                    pass
-                if not (missing := set(range(self.size)) - {self.rank, *self.sockets}):
-                    return
-                events = self.poller()
-                events.register(listener, select.POLLIN)
-                lost = self.peers_of(descriptor for descriptor, _ in events.poll(pause_milliseconds))
-                for peer in lost:
-                    _Reader(self.sockets[peer]).read_to_end()
-                patience(missing, missing, lost)
-                pause_milliseconds = min(pause_milliseconds + 1, _POLL_MILLISECONDS)
+        listener = self._listener = self._listen()
+        while True:
+            for peer in set(range(self.rank)) - set(self.sockets):
+                self._call(peer)
+            while self._answer(listener, timeout_seconds):
+                pass
+            if not (missing := set(range(self.size)) - {self.rank, *self.sockets}):
+                return
+            events = self.poller()
+            events.register(listener, select.POLLIN)
+            lost = self.peers_of(descriptor for descriptor, _ in events.poll(pause_milliseconds))
+            for peer in lost:
+                _Reader(self.sockets[peer]).read_to_end()
+            patience(missing, missing, lost)
+            pause_milliseconds = min(pause_milliseconds + 1, _POLL_MILLISECONDS)
 
     def startup_patience(self, timeout_seconds: float) -> Patience:
         deadline = time.monotonic() + timeout_seconds
@@ -135,6 +136,8 @@ class Mesh:
                 connection.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
+        if self._listener:
+            self._listener.close()
         while self.sockets:
             self.sockets.popitem()[1].close()
 
@@ -149,7 +152,8 @@ class Mesh:
             listener.close()
             if error.errno != errno.EADDRINUSE:
                 raise
-            raise AllsumError(f"another process already is rank {self.rank} of this job") from None
+            self._call(self.rank)  # if the other is still starting, nothing says which of the two is right
+            raise claimed_twice([self.rank]) from None
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
         return listener
@@ -183,7 +187,10 @@ class Mesh:
             connection.close()
             return True
         peer, size = _HELLO.unpack(hello)
-        if size != self.size or peer in self.sockets:
+        if peer == self.rank or peer in self.sockets:
+            connection.close()
+            raise claimed_twice([peer])
+        if size != self.size:
             connection.close()
             raise AllsumError(f"rank {self.rank} of {self.size} was called by an unexpected rank {peer} of {size}")
         connection.setblocking(False)

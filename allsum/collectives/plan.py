@@ -1,5 +1,6 @@
 """A collective that is checked and chosen once, to be repeated on the same arrays."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,36 +14,38 @@ PLANNABLE = tuple(name for name in vars(Operations) if not name.startswith("_"))
 
 
 class Plan:
-    """Call it to repeat the collective. It returns what the method would, and keeps its arrays alive."""
+    """Call it to repeat the collective. It returns what the method would, and keeps its arrays alive.
 
-    __slots__ = ("_arrays", "_result", "_run", "_stream", "algorithm", "transport")
+    It looks at the arrays on each call, since one may have been given other memory.
+    """
 
-    def __init__(self, step: Step, arrays: object, result: Array, stream: Stream) -> None:
+    __slots__ = ("_repeat", "_stream", "algorithm", "transport")
+
+    def __init__(self, step: Step, repeat: Callable[[Stream], Array], stream: Stream) -> None:
         if stream is not None:
             handle_of(stream)
-        self.algorithm, self.transport = step.algorithm, step.transport
-        self._run, self._arrays, self._result, self._stream = step.run, arrays, result, stream
+        self.algorithm, self.transport, self._repeat, self._stream = step.algorithm, step.transport, repeat, stream
 
     def __call__(self, *, stream: Stream = None) -> Array:
         """Run on `stream`, or else on the plan's own, or else on the current one."""
-        self._run(self._stream if stream is None else stream)
-        return self._result
+        return self._repeat(self._stream if stream is None else stream)
 
 
 class Planner(Operations):
-    def __init__(self, steps: Steps, exchange_counts: Callable[..., tuple[int, ...]]) -> None:
-        self._steps, self._counts_of = steps, exchange_counts
+    def __init__(self, steps: Steps, comm: Operations) -> None:
+        self._steps, self._comm = steps, comm
 
     def _collective(self, call: tuple[Any, ...], x: Array, out: Array, stream: Stream) -> Plan:
         step, result = self._steps.for_collective(call, x, out, stream)
-        return Plan(step, x, result, stream)
+        return Plan(step, functools.partial(self._comm._collective, call, x, result), stream)
 
     def _transfers(self, sends: list[Named], recvs: list[Named], result: Array, stream: Stream) -> Plan:
-        return Plan(self._steps.for_transfers(sends, recvs), (sends, recvs), result, stream)
+        step = self._steps.for_transfers(sends, recvs)
+        return Plan(step, functools.partial(self._comm._transfers, sends, recvs, result), stream)
 
     def _rms_norm(self, inputs: tuple[Array, Array, Array], eps: float, out: Any, stream: Stream) -> Plan:
         step, results = self._steps.for_rms_norm(*inputs, eps, out, stream)
-        return Plan(step, inputs, results, stream)
+        return Plan(step, functools.partial(self._comm._rms_norm, inputs, eps, results), stream)
 
     def _exchange_counts(self, x: Array, algorithm: str | None, send_counts: tuple[int, ...]) -> tuple[int, ...]:
-        return self._counts_of(x, algorithm, send_counts)
+        return self._comm._exchange_counts(x, algorithm, send_counts)

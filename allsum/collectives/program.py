@@ -38,6 +38,7 @@ class Program(NamedTuple):
     source: KernelSource
     blocks: int
     parameters: bytes
+    exposed: View | None = None  # the array that peers write
 
 
 class Route(NamedTuple):
@@ -73,16 +74,16 @@ class Programmer:
 
         reduction = reduction_type(request.dtype, signature.op) if signature.op else ""
         cpp = route.cpp.format(reduction=reduction, depth=self.packet_depth(window_bytes))
-        algorithm, direct_window_bytes = "packet" if packets else "staged", 0
+        algorithm, direct_window_bytes, exposed = "packet" if packets else "staged", 0, None
         if self._wants_direct(request) and all(segments) and _addressable(x) and _addressable(out):
-            algorithm, cpp = "direct", f"DirectAllReduce<{reduction}, {cpp}>"
+            algorithm, cpp, exposed = "direct", f"DirectAllReduce<{reduction}, {cpp}>", out
             _, direct_window_bytes = self._cut(
                 self._piece_bytes(request), 1, _DIRECT_STEP_BYTES // geometry.ranks, blocks
             )
         elif self._wants_single_copy(request) and _readable_by_peers(request, x, out):
             algorithm, cpp = "direct", f"SingleCopyMove<{cpp}>"
         call, parameters = self.pack_call(request, route, x, out, window_bytes, direct_window_bytes, segments)
-        return Program(algorithm, kernel_source(f"collective<{cpp}, {call}>"), blocks, parameters)
+        return Program(algorithm, kernel_source(f"collective<{cpp}, {call}>"), blocks, parameters, exposed)
 
     def pack_call(
         self,

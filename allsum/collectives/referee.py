@@ -3,6 +3,7 @@
 import collections
 import copy
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 from allsum.collectives.board import Entry
@@ -17,6 +18,8 @@ class Referee:
     def __init__(self, rank: int, timeout_seconds: float) -> None:
         self.rank, self.timeout_seconds = rank, timeout_seconds
         self.turn = threading.RLock()  # held during a call
+        self.is_nested: Callable[[], bool] = self.turn._is_owned  # type: ignore[attr-defined]
+        self.before_raising: list[Callable[[], None]] = []  # each runs once, when the caller first sees a failure
         self.refusal: AllsumError | None = None  # why no further call may start
         self.verdict: RankError | None = None
         self.collected = False  # whether the verdict has been raised to the caller
@@ -26,6 +29,18 @@ class Referee:
         self._calls = 0
         self._closed = False
         self._lock = threading.RLock()  # between a watcher thread and the caller
+
+    def take_turn(self) -> "threading.RLock":
+        """The lock to hold for a call, unless this thread is in the middle of one."""
+        if self.is_nested():
+            self.refuse_nested()
+        return self.turn
+
+    def refuse_nested(self) -> NoReturn:
+        raise AllsumError(
+            f"rank {self.rank} made a call inside another call of the same communicator, as from a signal handler. "
+            "Let the handler set a flag, and make the call afterwards"
+        )
 
     def enter(self, channel: str, call: object, collective: bool = True) -> None:
         """Start a call, or refuse to. `str(call)` describes it."""
@@ -48,6 +63,8 @@ class Referee:
     def refuse(self) -> NoReturn:
         assert self.refusal is not None
         error = copy.copy(self.refusal)
+        while self.before_raising and not self._closed:
+            self.before_raising.pop()()
         if self.collected and not self._closed:
             error.add_note("This communicator failed earlier. It takes only shrink() and close().")
         self.collected = True

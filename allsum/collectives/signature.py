@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +74,7 @@ class Signature(NamedTuple):
         else:
             bits = (self.checksum << _ELEMENTS_BITS | self.shape[0]) << _AXES_BITS | _ABRIDGED
         for choices, width, value in reversed(list(zip(CHOICES, _WIDTHS, self, strict=False))):
-            bits = bits << width | choices.index(value)  # type: ignore[arg-type]
+            bits = bits << width | choices.index(value)
         return divmod(bits, 1 << 64)
 
     @classmethod
@@ -150,12 +150,19 @@ def tabulate(texts: Mapping[int, str]) -> str:
     return "\n".join(f"  {label:<{width}} {text}" for text, label in labelled.items())
 
 
-def mismatch(calls: Mapping[int, str], where: str) -> MismatchError:
+def mismatch(
+    calls: Mapping[int, str], where: str, remedy: str = "Every rank must make the same calls in the same order."
+) -> MismatchError:
     """Blame all but the largest group of ranks that agree. In a tie, the group with the lowest rank is right."""
     majority = max(_group(calls).values(), key=len)
+    return MismatchError(f"ranks disagree in {where}\n{tabulate(calls)}\n{remedy}", set(calls) - set(majority))
+
+
+def claimed_twice(ranks: Collection[int]) -> MismatchError:
     return MismatchError(
-        f"ranks disagree in {where}\n{tabulate(calls)}\nEvery rank must make the same calls in the same order.",
-        set(calls) - set(majority),
+        f"two processes claim to be {name_ranks(ranks)} of one job. Give each process a rank of its own, and each job "
+        "a MASTER_PORT of its own",
+        ranks,
     )
 
 

@@ -16,6 +16,7 @@ char* PyBytes_AsString(PyObject*);
 PyObject* PyBytes_FromStringAndSize(const char*, long);
 PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyObject_CallNoArgs(PyObject*);
+int PyObject_IsTrue(PyObject*);
 PyObject* PySequence_GetItem(PyObject*, long);
 PyObject* PyTuple_GetItem(PyObject*, long);
 PyObject* PyTuple_Pack(long, ...);

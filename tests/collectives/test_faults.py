@@ -91,6 +91,70 @@ def test_a_rank_that_wakes_after_the_timeout_does_not_return_what_it_then_reads(
     cpu_world.spawn(rank_main, 2)
 
 
+@pytest.mark.parametrize("fault", ["late", "frozen in mid-call"])
+def test_no_rank_writes_an_array_whose_call_has_raised(processes, fault, tmp_path):
+    def await_file(name):
+        while not (tmp_path / name).exists():
+            time.sleep(0.01)
+
+    def rank_main(comm):
+        x, kept = (comm.empty(4 * LARGE, "float32") for _ in range(2))
+        x.fill(1), kept.fill(5)
+        plan, sleeper = comm.plan("all_reduce", x, "max", out=x), comm.all_gather_object(os.getpid())[1]
+        plan(), comm.synchronize(), comm.barrier()
+        assert plan.algorithm == "direct"
+        comm._monitor.set_timeout(30 if comm.rank else 1)
+        if comm.rank:
+            await_file("raised") if fault == "late" else threading.Timer(0.1, FAULTS["frozen"], [comm]).start()
+        with pytest.raises(RankTimeoutError):  # noqa: PT012
+            while True:
+                plan(), comm.synchronize()
+        if comm.rank:
+            return (tmp_path / "woke").touch()
+        before = np.unique(get(x)).tolist()
+        x.fill(-7), get(x[:1]), (tmp_path / "raised").touch()
+        os.kill(sleeper, signal.SIGCONT)
+        await_file("woke")
+        return before, np.unique(get(x)).tolist(), np.unique(get(kept)).tolist()
+
+    assert processes.spawn(rank_main, 2)[0] == ([1], [-7], [5])
+
+
+@pytest.mark.parametrize("waiting", ["all_reduce", "barrier"])
+def test_a_signal_handler_cannot_enter_a_waiting_call(processes, waiting):
+    def check(comm):
+        x, refusals = warmed_up(comm), []
+
+        def handler(*_):
+            for call in (lambda: comm.all_reduce(x), comm.barrier, lambda: comm.send(x, 1), comm.shrink):
+                refusals.append(str(failure_of(comm, call)))
+
+        previous = signal.signal(signal.SIGALRM, handler)
+        time.sleep(1) if comm.rank else signal.setitimer(signal.ITIMER_REAL, 0.3)
+        total = comm.barrier() if waiting == "barrier" else comm.all_reduce(x)
+        comm.synchronize()
+        signal.signal(signal.SIGALRM, previous)
+        assert waiting == "barrier" or (get(total) == 2).all()
+        return ["inside another call" in text for text in refusals]
+
+    assert processes.run(check, ranks=2) == [[True] * 4, []]
+
+
+@pytest.mark.parametrize("waiting", ["all_reduce", "barrier"])
+def test_closing_in_a_signal_handler_ends_the_wait(processes, waiting):
+    def check(comm):
+        x = warmed_up(comm)
+        if comm.rank == 1:
+            return str(failure_of(comm, lambda: comm.recv(x, 0)))
+        previous = signal.signal(signal.SIGALRM, lambda *_: comm.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        error = failure_of(comm, comm.barrier if waiting == "barrier" else lambda: comm.all_reduce(x))
+        signal.signal(signal.SIGALRM, previous)
+        return str(error)
+
+    assert processes.run(check, ranks=2) == ["rank 0 closed the communicator in the middle of a call"] * 2
+
+
 @pytest.mark.parametrize("name", [*NAMES, "barrier", "recv"])
 def test_a_rank_that_closes_too_soon_is_named_in_every_call(world, name):
     def check(comm):

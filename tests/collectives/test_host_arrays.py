@@ -63,3 +63,26 @@ def test_two_ranks_sum_large_arrays_of_any_layout(cpu_world, dtype):
             assert_same_bits(comm.all_reduce(x, out=x), reference_all_reduce(inputs))
 
     cpu_world.run(check, 2)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "sendrecv"])
+def test_a_plan_follows_a_tensor_to_its_new_memory(processes, name):
+    def check(comm):
+        import torch
+
+        x, out = torch.ones(1000, device=comm.device), torch.zeros(1000, device=comm.device)
+        plan = (
+            comm.plan(name, x, out=out)
+            if name == "all_reduce"
+            else comm.plan(name, x, 1 - comm.rank, out, 1 - comm.rank)
+        )
+        old = out.data
+        x.data, out.data = 3 * x, out.clone()
+        assert plan() is out
+        values = out.unique().tolist(), old.unique().tolist()
+        out.data = out[:10].expand(2, 10)
+        with pytest.raises(ValueError, match="out has"):
+            plan()
+        return values
+
+    assert processes.run(check, ranks=2) == [([6 if name == "all_reduce" else 3], [0])] * 2

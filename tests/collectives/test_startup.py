@@ -1,6 +1,8 @@
 """`init` and `spawn`."""
 
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -151,6 +153,36 @@ def test_spawned_ranks_end_with_their_parent():
     assert (result.returncode, result.stdout) == (-9, "\n")  # the rank held this pipe, so it has ended too
 
 
+def start_by_hand(rank, size, job, **environment):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": job}
+    code = "import allsum, sys; comm = allsum.init(device='cpu', timeout=60); print(flush=True); sys.stdin.read()"
+    environment = os.environ | {name: str(value) for name, value in (place | environment).items()}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, text=True, **pipes)
+
+
+def test_ranks_on_different_builds_are_named(tmp_path):
+    shutil.copytree(Path(allsum.__file__).parent, tmp_path / "allsum")
+    with (tmp_path / "allsum/runtime/numeric.cuh").open("a") as header:
+        header.write("// another build\n")
+    ranks = [start_by_hand(rank, 3, tmp_path, **({"PYTHONPATH": tmp_path} if rank == 1 else {})) for rank in range(3)]
+    for rank in ranks:
+        errors = rank.communicate(timeout=120)[1]
+        assert re.search("MismatchError: .* builds of allsum\n  ranks 0, 2: build .*\n  rank 1: +build", errors)
+
+
+def test_a_rank_that_is_claimed_twice_during_start_up_stops_both(tmp_path):
+    for rank in [start_by_hand(1, 2, tmp_path) for _ in range(2)]:
+        assert "two processes claim to be rank 1" in rank.communicate(timeout=120)[1]
+
+
+def test_a_running_job_keeps_its_ranks(tmp_path):
+    ranks = [start_by_hand(rank, 2, tmp_path) for rank in range(2)]
+    assert [rank.stdout.readline() for rank in ranks] == ["\n"] * 2
+    assert "two processes claim to be rank 0" in start_by_hand(0, 2, tmp_path).communicate(timeout=120)[1]
+    assert [rank.communicate(timeout=120) for rank in ranks] == [("", "")] * 2
+
+
 def as_nobody(action):
     """Run `action` in a forked child of another user, and return the child's id."""
     if os.geteuid() != 0:
@@ -184,6 +216,7 @@ def test_another_user_cannot_join_a_job():
     pid = as_nobody(pose_as_rank_1)
     with pytest.raises(allsum.RankTimeoutError, match="rank 1 did not start"):
         mesh.connect(timeout_seconds=3)
+    mesh.close()
     assert os.waitpid(pid, 0)[1] == 0
 
 

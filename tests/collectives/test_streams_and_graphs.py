@@ -1,5 +1,6 @@
 """What only GPU arrays have: streams, graphs, allocators and the two kinds of IPC memory."""
 
+import functools
 import os
 import time
 
@@ -12,7 +13,7 @@ from allsum.collectives.transports.gpu_memory import GpuMemory
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import reference_all_reduce
 from tests.collectives.expected import NAMES, check_collective, expected_result
-from tests.collectives.helpers import assert_same_bits, get, inputs_of, put, transport_of
+from tests.collectives.helpers import assert_same_bits, failure_of, get, inputs_of, put, transport_of
 
 
 def capture(comm, stream, call):
@@ -90,6 +91,71 @@ def test_calls_on_two_unordered_streams(gpu_world, as_handle):
             assert_same_bits(x, reference_all_reduce(each))
 
     gpu_world.run(check)
+
+
+@pytest.mark.parametrize("kinds", ["replay, eager", "eager, replay", "replay, replay"])
+def test_replays_and_eager_calls_on_two_streams_keep_the_order_of_the_host(gpu_processes, kinds):
+    def check(comm):
+        cupy = import_cupy()
+        source = 'extern "C" __global__ void dawdle(long n) { for (n += clock64(); clock64() < n;); }'
+        dawdle = cupy.RawKernel(source, "dawdle")
+        streams, calls = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)], []
+        x, out = put(comm, np.full((2, 256), [[1], [100]], "float32")), put(comm, np.zeros((2, 256), "float32"))
+        dawdle((1,), (1,), (np.int64(1),))
+        for row, kind in enumerate(kinds.split(", ")):
+            call = functools.partial(comm.all_reduce, x[row], out=out[row], stream=streams[row])
+            calls.append(functools.partial(capture(comm, streams[row], call).launch) if kind == "replay" else call)
+        comm.synchronize(), out.fill(0), cupy.cuda.Device().synchronize(), comm.barrier()
+        with streams[0]:
+            dawdle((1,), (1,), (np.int64(1 if comm.rank else 10**9),))
+            calls[0]()
+        with streams[1]:
+            calls[1]()
+        comm.synchronize()
+        return get(out)[:, 0].tolist()
+
+    assert gpu_processes.run(check, ranks=2) == [[2, 200]] * 2
+
+
+def test_calls_on_two_branches_of_one_graph(gpu_processes):
+    def check(comm):
+        cupy = import_cupy()
+        main, side = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        inputs = [inputs_of(comm, count, seed=count) for count in (2_000_000, 256)]
+        arrays = [put(comm, each[comm.rank]) for each in inputs]
+        outs = [x.copy() for x in arrays]
+
+        def calls():
+            side.wait_event(main.record())
+            for x, out, stream in zip(arrays, outs, (side, main), strict=True):
+                comm.all_reduce(x, out=out, stream=stream)
+            main.wait_event(side.record())
+
+        cupy.cuda.Device().synchronize()
+        graph = capture(comm, main, calls)
+        with main:
+            outs[0].fill(0), outs[1].fill(0)
+            replay(comm, graph, late_rank=1)
+        for out, each in zip(outs, inputs, strict=True):
+            assert_same_bits(out, reference_all_reduce(each))
+
+    gpu_processes.run(check)
+
+
+def test_a_late_replay_does_not_write_an_array_whose_call_has_raised(gpu_world):
+    def check(comm):
+        with import_cupy().cuda.Stream(non_blocking=True) as stream:
+            x = comm.empty(1 << 20, "float32")
+            x.fill(1)
+            graph = capture(comm, stream, lambda: comm.all_reduce(x, out=x))
+            x.fill(1), stream.synchronize(), comm.barrier()
+            comm._monitor.set_timeout(60 if comm.rank else 0.5)
+            time.sleep(2.5 * comm.rank)
+            assert failure_of(comm, graph.launch).ranks == [1]
+            time.sleep(3 * (comm.rank == 0))
+            return np.unique(get(x)).tolist()
+
+    assert gpu_world.run(check, ranks=2)[0] == [1]
 
 
 def test_cupys_asynchronous_pool(gpu_world):

@@ -4,6 +4,7 @@
 //   reduce    Each rank reduces its piece of every input and writes it to every output.
 //   barrier   No rank goes on while a peer still reads its input or writes its output.
 //
+// After a failure, the host moves this rank's output to new pages, where a peer that wakes in mid-call cannot write.
 // A rank with an ordinary array runs `Fallback` and sends no addresses. Then all the others run it too.
 #pragma once
 
@@ -27,7 +28,7 @@ template <class Reduction, class Fallback> struct DirectAllReduce : Algorithm {
 
     BLOCK_SHARED Note arrays[kRanks];
     if (thread() == 0) arrays[group.rank()] = {bit_cast<uint64>(call.input.data), bit_cast<uint64>(call.output.data)};
-    if (!group.agree_and_read(arrays)) return false;
+    if (!group.agree_and_read(arrays)) return group.retract_note();
     bool all_shared = true;
     UNROLL for (Note note : arrays) all_shared &= note.first != 0;
     if (!all_shared) {

@@ -75,6 +75,14 @@ template <class Geometry> class Group : public Member<Geometry> {
     return agree();
   }
 
+  // After a failure, so that a rank that comes late does not act on the note. Returns false.
+  DEVICE bool retract_note() const {
+    for_watched([&](uint32 peer) {
+      store_packet(mailbox_at(peer).headers[counters_.calls % 2] + 2, Packet::of({}, counters_.calls - 1));
+    });
+    return false;
+  }
+
   // What any rank wrote before its barrier, all ranks see after theirs.
   DEVICE bool barrier() {
     if (!vote()) return false;

@@ -4,6 +4,7 @@ A Gloo transfer cannot be polled, and a wait that times out closes every connect
 other threads, with no deadline, and a timeout is provoked only to hang up.
 """
 
+import collections
 import contextlib
 import datetime
 import functools
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from allsum.collectives.network.engine import ENGINE_TAG, NOTICE_TAG, Buffer, Engine, Parcel, import_engine
-from allsum.collectives.signature import name_ranks
+from allsum.collectives.signature import claimed_twice, name_ranks
 from allsum.errors import AllsumError, RankLostError, RankTimeoutError
 from allsum.runtime.dtypes import DType
 
@@ -90,7 +91,13 @@ def _await_ranks(store: Any, rank: int, size: int, timeout_seconds: float) -> No
     """Gloo would wait for them too, but could not be interrupted and would not name them."""
     deadline = time.monotonic() + timeout_seconds
     store.append("present", f"{rank} ")
-    while missing := set(range(size)) - set(map(int, store.get("present").split())):
+    while True:
+        claims = collections.Counter(map(int, store.get("present").split()))
+        if repeated := [claimed for claimed, count in claims.items() if count > 1]:
+            time.sleep(10 * _STORE_POLL_SECONDS)
+            raise claimed_twice(repeated)
+        if not (missing := set(range(size)) - set(claims)):
+            return
         if time.monotonic() > deadline or store.check(["expired"]):
             store.set("expired", "")
             time.sleep(10 * _STORE_POLL_SECONDS)  # the others must see that before the store ends with this process

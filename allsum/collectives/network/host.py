@@ -84,7 +84,7 @@ class HostTransport(EngineTransport):
         watch = self.watch
 
         def run(stream: Stream) -> None:
-            with watch.turn:
+            with watch.take_turn():
                 watch.enter("host", call, collective)
                 try:
                     carry_out()

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from allsum.collectives.build import build_mismatch, build_name
 from allsum.collectives.control import Control
 from allsum.collectives.joining import Membership, PeerAccessError, join, join_peers, require_one_kind_of_device
 from allsum.collectives.mesh import machine_identity
@@ -123,7 +124,10 @@ def assemble(name: str, channel: Channel, machine: Hashable, choices: Choices, l
     membership = NetworkMembership(control, gpu, lanes, transport=transport, machine=machine)
     try:
         seat = machine, None if gpu is None else get_gpu(gpu).uuid, transport, os.urandom(8).hex()
-        machines, uuids, transports, tokens = zip(*control.all_gather("init", seat), strict=True)
+        seats = control.all_gather("init", (build_name(), *seat))
+        if different := build_mismatch([each[0] for each in seats]):
+            control.monitor.fail(different)
+        _, machines, uuids, transports, tokens = zip(*seats, strict=True)
         require_one_kind_of_device(control, uuids)
         if len(set(transports)) > 1:
             control.monitor.fail(mismatch(dict(enumerate(transports)), "their transports"))

@@ -205,16 +205,13 @@ class NcclTransport(EngineTransport):
 
         def run(stream: Stream) -> None:
             handle = current_handle(index) if stream is None else handle_of(stream)
-            with watch.turn:
+            with watch.take_turn():
                 watch.enter("nccl", text, collective)
                 try:
                     agree()
                     self._launches += 1
                     self._busy, self._awaited = True, awaited
-                    if handle == order.settled:
-                        enqueue(handle)
-                    else:
-                        order.run(handle, stream, library, functools.partial(enqueue, handle))
+                    order.run(handle, enqueue)
                     if not place_bookmark(handle):
                         self._captured = True
                 except BaseException as error:

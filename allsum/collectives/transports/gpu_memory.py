@@ -33,6 +33,7 @@ class GpuMemory:
 
     def __init__(self, gpu: Gpu, use_descriptors: bool, among_threads: bool) -> None:
         self._gpu, self.use_descriptors, self._among_threads = gpu, use_descriptors, among_threads
+        self.can_withdraw = use_descriptors or among_threads
         with gpu.current():
             self._stream = new_stream()
 
@@ -47,7 +48,7 @@ class GpuMemory:
             return _of_this_process[ticket]
         with self._gpu.current():
             if self.use_descriptors:
-                return self._map(call("cuMemImportFromShareableHandle", descriptor, self._handle_type), ticket)
+                return self._adopt(call("cuMemImportFromShareableHandle", descriptor, self._handle_type), ticket)
             nbytes, handle = ticket[0], driver().CUipcMemHandle()
             ctypes.memmove(handle.getPtr(), ticket[1], len(ticket[1]))
             flags = driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -56,6 +57,23 @@ class GpuMemory:
 
     def write(self, address: int, data: bytes) -> None:
         self._now("cuMemcpyHtoDAsync", address, data, len(data))
+
+    def withdraw(self, mapping: Mapping, start: int, stop: int) -> None:
+        """An allocation moves whole, while the GPU is idle."""
+        with self._gpu.current():
+            call("cuCtxSynchronize")
+            if self._among_threads:
+                # They use our own addresses. But our kernel has now taken its note back, so this outlasts all of
+                # theirs that saw it.
+                return call("cuCtxSynchronize")
+            handle = call("cuMemCreate", mapping.nbytes, self._properties(), 0)
+            try:
+                pages = self._map(handle, mapping.nbytes)
+                self.copy(pages.address, mapping.address, mapping.nbytes)
+                call("cuMemUnmap", mapping.address, mapping.nbytes)
+                self._map_at(mapping.address, mapping.nbytes, handle)
+            finally:
+                call("cuMemRelease", handle)
 
     def read(self, address: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
@@ -90,32 +108,40 @@ class GpuMemory:
         description.location.id = self._gpu.index
         return description
 
-    def _create(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+    def _properties(self) -> Any:
         properties = self._locate(driver().CUmemAllocationProp())
         properties.type = driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.requestedHandleTypes = self._handle_type
+        return properties
+
+    def _create(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        properties = self._properties()
         recommended = driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         nbytes = round_up(nbytes, call("cuMemGetAllocationGranularity", properties, recommended))
         handle = call("cuMemCreate", nbytes, properties, 0)
         if self._among_threads:
-            return self._map(handle, nbytes), nbytes, None
+            return self._adopt(handle, nbytes), nbytes, None
         descriptor = int(call("cuMemExportToShareableHandle", handle, self._handle_type, 0))
         os.set_inheritable(descriptor, False)
-        return self._map(handle, nbytes), nbytes, descriptor
+        return self._adopt(handle, nbytes), nbytes, descriptor
 
-    def _map(self, handle: Any, nbytes: int) -> Mapping:
+    def _adopt(self, handle: Any, nbytes: int) -> Mapping:
         try:
-            address = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
-            mapping = self._mapping(
-                address, nbytes, ("cuMemUnmap", address, nbytes), ("cuMemAddressFree", address, nbytes)
-            )
-            call("cuMemMap", address, nbytes, 0, handle, 0)
+            return self._map(handle, nbytes)
         finally:
             call("cuMemRelease", handle)  # the mapping keeps the memory
+
+    def _map(self, handle: Any, nbytes: int) -> Mapping:
+        address = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
+        mapping = self._mapping(address, nbytes, ("cuMemUnmap", address, nbytes), ("cuMemAddressFree", address, nbytes))
+        self._map_at(address, nbytes, handle)
+        return mapping
+
+    def _map_at(self, address: int, nbytes: int, handle: Any) -> None:
+        call("cuMemMap", address, nbytes, 0, handle, 0)
         access = self._locate(driver().CUmemAccessDesc())
         access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         call("cuMemSetAccess", address, nbytes, [access], 1)
-        return mapping
 
     def _create_classic(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
         nbytes = round_up(nbytes, 2 << 20)  # a handle exposes the whole page that holds a smaller allocation

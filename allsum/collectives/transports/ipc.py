@@ -20,6 +20,7 @@ from allsum.collectives.transports.segments import Mapping
 from allsum.collectives.tuning import Hardware, block_budget
 from allsum.collectives.workspace import Geometry, Status
 from allsum.errors import AllsumError
+from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import Gpu, call, driver
 from allsum.runtime.launch import Launch, load_kernel
@@ -62,12 +63,17 @@ class IpcTransport(PeerMemoryTransport):
         hardware = Hardware(seats[0].name, control.size, len({seat.uuid for seat in seats}))
         status = Status.from_address(self._status_page.address)
         super().__init__(control, memory, Geometry.for_gpu(control.size, lanes), hardware, status)
+        self._exposed: dict[int, View] = {}  # by segment: an array of it that peers have been given to write
+        control.monitor.before_raising.append(self._withdraw)
         self._test_links()
 
     def synchronize(self) -> None:
         self._order.wait()
 
     def finish(self) -> None:
+        if self.control.monitor.verdict:
+            with contextlib.suppress(AllsumError):
+                self._withdraw()
         # Graphs may be replaying on streams that we never saw. Among threads, the context also holds the kernels of
         # peers that wait for us, and only our hanging up ends those.
         with contextlib.suppress(AllsumError), self._gpu.current():
@@ -85,6 +91,11 @@ class IpcTransport(PeerMemoryTransport):
             for resource in (self._order, self._gang, self.memory):
                 if resource is not None:
                     resource.close()
+
+    def _withdraw(self) -> None:
+        """Any call that is enqueued or in a graph may be the one that failed."""
+        self._arrays.withdraw(*self._exposed.values())
+        self._exposed.clear()
 
     def _test_links(self) -> None:
         """Send a pattern over every link, and leave the workspace zeroed."""
@@ -114,6 +125,8 @@ class IpcTransport(PeerMemoryTransport):
 
     def _bind(self, program: Program, call: object, library: Library, collective: bool = True) -> Run:
         launch = self._launch_of(program)
+        if program.exposed:
+            self._exposed[self._arrays.segment_of(program.exposed)] = program.exposed
         if self._gang:
             launch = self._together(launch, [Part("all", frozenset(range(self.control.size)), launch)], collective)
         return self._in_order(launch, call, library, collective)
@@ -139,20 +152,17 @@ class IpcTransport(PeerMemoryTransport):
 
     def _in_order(self, launch: Callable[[int], None], call: object, library: Library, collective: bool) -> Run:
         monitor, status, order, index = self.control.monitor, self.status, self._order, self._gpu.index
-        turn, enter, current_handle = monitor.turn, monitor.enter, library.current_handle
+        take_turn, enter, current_handle = monitor.take_turn, monitor.enter, library.current_handle
 
         def run(stream: Stream) -> None:
             handle = current_handle(index) if stream is None else handle_of(stream)
-            with turn:
+            with take_turn():
                 enter("ipc", call, collective)
                 if status.failure:
                     monitor.check()
                 if monitor.history_is_exact and is_capturing(handle):
                     monitor.history_is_exact = False
-                if handle == order.settled:
-                    launch(handle)
-                else:
-                    order.run(handle, stream, library, functools.partial(launch, handle))
+                order.run(handle, launch)
 
         return run
 

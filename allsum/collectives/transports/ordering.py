@@ -1,19 +1,20 @@
-"""Keep one communicator's GPU calls in order when they come on different streams, and wait for them."""
+"""Keep one communicator's GPU calls in the order of the host, whatever their streams and graphs, and wait for them."""
 
+import collections
 import ctypes
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from allsum.errors import AllsumError
 from allsum.runtime.devices import Gpu, call, driver, driver_library, error_name
-from allsum.runtime.libraries import Library
-from allsum.runtime.streams import Stream, is_capturing
+from allsum.runtime.streams import is_capturing
 
-_DEFAULT_STREAMS = (0, 1)  # they last as long as the context
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
-_NOT_READY, _RELAXED_CAPTURE = 600, 2  # CUDA_ERROR_NOT_READY, CU_STREAM_CAPTURE_MODE_RELAXED
+_NOT_READY, _RELAXED_CAPTURE, _WAIT_EXTERNAL = 600, 2, 1  # of CUresult, CUstreamCaptureMode and CUevent_wait_flags
+_MOST_CAPTURES = 64  # nothing tells when a capture ends, so the oldest are taken to have
 
 
 def new_event() -> Any:
@@ -26,69 +27,93 @@ def join(waiter: int, awaited: int, event: Any) -> None:
     call("cuStreamWaitEvent", waiter, event, 0)
 
 
-def _capture_id(stream: int) -> int:
-    return int(call("cuStreamGetCaptureInfo", stream)[1]) if is_capturing(stream) else 0
+def _call_by_symbol(symbol: str, *arguments: Any) -> None:
+    """For the functions whose arguments differ between the bindings of CUDA 12 and 13."""
+    if status := getattr(driver_library(), symbol)(*arguments):
+        raise AllsumError(f"{symbol} failed with {error_name(status)}")
 
 
-class _Held(NamedTuple):
-    handle: int
-    owner: object  # keeps the handle valid
+class _Capture:
+    """The calls in one graph. They follow a node that waits for the event, and precede one that records it.
+
+    A pair of nodes around each call would keep consecutive kernels from overlapping.
+    """
+
+    def __init__(self, graph: c_void_p, event: c_void_p, stream: int) -> None:
+        self._graph, self._record, self._stream = graph, c_void_p(), stream
+        self._tail: Any = ()  # the nodes that end the last call
+        _call_by_symbol("cuStreamWaitEvent", c_void_p(stream), event, _WAIT_EXTERNAL)
+        _call_by_symbol("cuGraphAddEventRecordNode", byref(self._record), graph, None, c_size_t(0), event)
+
+    def run(self, stream: int, launch: Callable[[int], object]) -> None:
+        if stream != self._stream:
+            tail = self._tail, c_size_t(len(self._tail))
+            _call_by_symbol("cuStreamUpdateCaptureDependencies", c_void_p(stream), *tail, 0)
+        launch(stream)
+        self._link_tail("cuGraphRemoveDependencies")
+        self._stream, self._tail = stream, _capture_info(stream)[2]
+        self._link_tail("cuGraphAddDependencies")
+
+    def _link_tail(self, symbol: str) -> None:
+        for node in self._tail:
+            _call_by_symbol(symbol, self._graph, byref(c_void_p(node)), byref(self._record), c_size_t(1))
+
+
+def _capture_info(stream: int) -> tuple[int, c_void_p, Any]:
+    """The capture's id, its graph, and the nodes that the stream's next work will follow."""
+    status, number, graph, nodes, count = c_int(), c_uint64(), c_void_p(), ctypes.POINTER(c_void_p)(), c_size_t()
+    _call_by_symbol("cuStreamGetCaptureInfo_v2", c_void_p(stream), *map(byref, (status, number, graph, nodes, count)))
+    return number.value, graph, (c_void_p * count.value)(*nodes[: count.value])
 
 
 class StreamOrder:
-    """Calls on one stream need nothing, so an event is recorded only when the stream changes.
-
-    That needs the old stream to exist still. A bare handle promises no such thing, so it gets an event after each call.
-    """
+    """One event follows the latest call. Each eager call and each graph waits for it first, and records it last."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.settled: int | None = None  # the stream on which a call can go with no more ado
         self._gpu = gpu
-        self._held: dict[bool, _Held] = {}  # the last eager stream, and the last that was capturing
-        self._bare_capture_id: int | None = None
-        self._libraries: set[Library] = set()
+        self._stream: int | None = None  # of the latest call, as long as no graph can have come after it
+        self._captures: collections.OrderedDict[int, _Capture] = collections.OrderedDict()
         with gpu.current():
-            self._event, self._bare_event = new_event(), new_event()
+            self._event = c_void_p(int(new_event()))
 
-    def run(self, handle: int, stream: Stream, library: Library, launch: Callable[[], object]) -> None:
-        """Call `launch`, whose work on `handle` then follows all earlier calls."""
-        self._libraries.add(library)
-        with self._gpu.current():
-            capture_id = _capture_id(handle)
-            # A graph cannot wait for work outside it, nor the reverse.
-            for held in self._held.values():
-                if held.handle != handle and _capture_id(held.handle) == capture_id:
-                    join(handle, held.handle, self._event)
-            if self._bare_capture_id == capture_id:
-                call("cuStreamWaitEvent", handle, self._bare_event, 0)
-            launch()
-            self.settled = None
-            if type(stream) is int and handle not in _DEFAULT_STREAMS:
-                call("cuEventRecord", self._bare_event, handle)
-                self._bare_capture_id = capture_id
-                return
-        owner = library.current_stream(self._gpu.index) if stream is None else stream
-        self._held[capture_id != 0] = _Held(handle, owner)
-        self.settled = None if capture_id else handle
+    def run(self, stream: int, launch: Callable[[int], object]) -> None:
+        """Call `launch`, whose work on `stream` then follows all earlier calls and replays."""
+        if is_capturing(stream):
+            with self._gpu.current():
+                return self._capture(stream).run(stream, launch)
+        if stream != self._stream:
+            with self._gpu.current():
+                call("cuStreamWaitEvent", stream, self._event.value, 0)
+            self._stream = None if self._captures else stream
+        launch(stream)
+        if driver_library().cuEventRecord(self._event, c_void_p(stream)):
+            with self._gpu.current():
+                call("cuEventRecord", self._event.value, stream)
 
     def wait(self) -> None:
-        """Wait for the streams that calls used, and for the current ones, on which graphs are replayed.
-
-        It polls, so that Ctrl-C works.
-        """
-        handles = {held.handle for held in self._held.values()}
-        handles |= {library.current_handle(self._gpu.index) for library in self._libraries}
-        with self._gpu.current():
-            for handle in handles:
-                if not is_capturing(handle):
-                    _poll(driver().cuStreamQuery, handle)
-            if self._bare_capture_id == 0:
-                _poll(driver().cuEventQuery, self._bare_event)
+        """It polls, so that Ctrl-C works."""
+        start, library, mode = time.monotonic(), driver_library(), c_int(_RELAXED_CAPTURE)
+        library.cuThreadExchangeStreamCaptureMode(byref(mode))  # or the query would break a capture
+        try:
+            while (status := library.cuEventQuery(self._event)) == _NOT_READY:
+                if time.monotonic() - start > _SPIN_SECONDS:
+                    time.sleep(_NAP_SECONDS)
+        finally:
+            library.cuThreadExchangeStreamCaptureMode(byref(mode))
+        if status:
+            raise AllsumError(f"work on the GPU failed with {error_name(status)}")
 
     def close(self) -> None:
-        self._held.clear()
-        call("cuEventDestroy", self._event)
-        call("cuEventDestroy", self._bare_event)
+        call("cuEventDestroy", self._event.value)
+
+    def _capture(self, stream: int) -> _Capture:
+        number, graph, _ = _capture_info(stream)
+        if number not in self._captures:
+            self._stream, self._captures[number] = None, _Capture(graph, self._event, stream)
+        self._captures.move_to_end(number)
+        if len(self._captures) > _MOST_CAPTURES:
+            self._captures.popitem(last=False)
+        return self._captures[number]
 
 
 class Bookmark:
@@ -124,12 +149,3 @@ class Bookmark:
 
     def close(self) -> None:
         call("cuEventDestroy", self._event.value)
-
-
-def _poll(query: Callable[[Any], tuple[Any]], subject: Any) -> None:
-    start = time.monotonic()
-    while (status := query(subject)[0]) == driver().CUresult.CUDA_ERROR_NOT_READY:
-        if time.monotonic() - start > _SPIN_SECONDS:
-            time.sleep(_NAP_SECONDS)
-    if status:
-        raise AllsumError(f"work on the GPU failed with {error_name(status)}")

@@ -32,12 +32,17 @@ def _unless_forked(pid: int, unmap: Callable[[], None]) -> None:
 
 
 class Memory(Protocol):
+    can_withdraw: bool
+
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
         """New memory, with the ticket and the descriptor that let a peer attach to it."""
 
     def attach(self, ticket: Any, descriptor: int | None) -> Mapping: ...
 
     def write(self, address: int, data: bytes) -> None: ...
+
+    def withdraw(self, mapping: Mapping, start: int, stop: int) -> None:
+        """Move at least these addresses of an allocation to pages that no peer maps. They keep their contents."""
 
     def array(self, address: int, nbytes: int, owner: object) -> Array:
         """A flat array of uint8 that keeps `owner` alive."""
@@ -105,10 +110,18 @@ class SharedArrays:
         return self._memory.array(own.address + _HEADER_BYTES, nbytes, lease)
 
     def segment_of(self, array: View) -> int:
-        """The address of the segment that holds `array`, or 0."""
+        """The address of the segment that holds `array`, or 0. Peers get no array that cannot be taken back."""
         pointer, layout = array
         index = bisect.bisect(self._ranges, (pointer, 0)) - 1
-        return self._ranges[index][0] if index >= 0 and pointer + layout.high <= self._ranges[index][1] else 0
+        inside = index >= 0 and pointer + layout.high <= self._ranges[index][1]
+        return self._ranges[index][0] if inside and self._memory.can_withdraw else 0
+
+    def withdraw(self, *arrays: View) -> None:
+        """Put these arrays out of the reach of a peer that may still be in a failed call."""
+        for (owner, _), mapping in self._mappings.items():
+            spans = [(at, at + layout.high) for at, layout in arrays if 0 <= at - mapping.address < mapping.nbytes]
+            if spans and owner == self._control.rank:
+                self._memory.withdraw(mapping, min(start for start, _ in spans), max(stop for _, stop in spans))
 
     def release_peers(self) -> None:
         self._mappings = {key: mapping for key, mapping in self._mappings.items() if key[0] == self._control.rank}

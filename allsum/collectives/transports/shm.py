@@ -16,7 +16,7 @@ from allsum.collectives.program import Program
 from allsum.collectives.transports.peer import PeerMemoryTransport, Run
 from allsum.collectives.transports.segments import Mapping
 from allsum.collectives.tuning import Hardware
-from allsum.collectives.workspace import Geometry, Status
+from allsum.collectives.workspace import Geometry, Status, round_up
 from allsum.runtime.arrays import Array
 from allsum.runtime.dtypes import UINT8
 from allsum.runtime.layout import Layout, raw_elements
@@ -27,10 +27,25 @@ from allsum.runtime.native import builtin
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+_MREMAP_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
+def _map(nbytes: int, flags: int, descriptor: int | None) -> int:
+    return _checked(_libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0), nbytes)
+
+
+def _checked(address: int, nbytes: int) -> int:
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"cannot map {nbytes} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
 class HostMemory:
+    can_withdraw = True
+
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
         descriptor = os.memfd_create("allsum")
         try:
@@ -41,13 +56,18 @@ class HostMemory:
             raise
 
     def attach(self, ticket: Any, descriptor: int | None) -> Mapping:
-        address = _libc.mmap(None, ticket, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), f"cannot map {ticket} bytes: {os.strerror(ctypes.get_errno())}")
+        address = _map(ticket, mmap.MAP_SHARED, descriptor)
         return Mapping(address, ticket, functools.partial(_libc.munmap, address, ticket))
 
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))
+
+    def withdraw(self, mapping: Mapping, start: int, stop: int) -> None:
+        start -= start % mmap.PAGESIZE
+        if nbytes := round_up(stop - start, mmap.PAGESIZE):
+            pages = _map(nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+            ctypes.memmove(pages, start, nbytes)
+            _checked(_libc.mremap(pages, nbytes, nbytes, _MREMAP_TO_FIXED_ADDRESS, start), nbytes)
 
     def array(self, address: int, nbytes: int, owner: object) -> Array:
         return raw_elements(address, Layout((nbytes,), (1,), UINT8, None, NUMPY), owner).view(np.uint8)
@@ -89,6 +109,6 @@ class SharedMemoryTransport(PeerMemoryTransport):
         )
         monitor = self.control.monitor
         enter = functools.partial(monitor.enter, "shm", call, collective)
-        return builtin(
-            source, "run", (program.parameters, monitor.turn.acquire, enter, monitor.check, monitor.turn.release)
-        )
+        withdraw = functools.partial(self._arrays.withdraw, *filter(None, [program.exposed]))
+        parts = monitor.is_nested, monitor.refuse_nested, monitor.turn.acquire, enter, withdraw, monitor.check
+        return builtin(source, "run", (program.parameters, *parts, monitor.turn.release))

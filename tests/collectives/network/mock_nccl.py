@@ -128,7 +128,7 @@ def install(patch):
     patch.setattr(transport, "call", lambda *_: None)
     bookmark = types.SimpleNamespace(place=lambda stream: True, is_ahead=lambda: False, close=lambda: None)
     patch.setattr(transport, "Bookmark", lambda gpu: bookmark)
-    patch.setattr(transport, "StreamOrder", lambda gpu: mock.Mock(settled=0))
+    patch.setattr(transport, "StreamOrder", lambda gpu: mock.Mock(run=lambda stream, launch: launch(stream)))
     patch.setattr(transport, "GpuMemory", _Memory)
     patch.setattr(transport, "WINDOW_BYTES", host.WINDOW_BYTES)
     patch.setattr(transport.NcclTransport, "_kernel", host.HostTransport._kernel)
