@@ -47,7 +47,7 @@ class _SameWeights(Checkpoint):
     """The tensors of a transformers model, which never touch a disk."""
 
     def __init__(self, peer: Any) -> None:
-        self.config, self._tensors, self.is_tied = Config.parse(peer.config.to_dict()), peer.state_dict(), False
+        self.config, self._tensors, self.is_tied = Config.of(peer.config), peer.state_dict(), False
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

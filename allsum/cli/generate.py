@@ -1,10 +1,11 @@
 """`allsum generate`."""
 
+import contextlib
 import functools
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -13,9 +14,10 @@ import allsum
 from allsum.bench.command import run_command
 from allsum.collectives.communicator import Communicator
 from allsum.launch.environment import find_placement
-from allsum.models import Checkpoint, Llama, Tokenizer, generate
+from allsum.models import Checkpoint, Llama, generate
 from allsum.models.generation import check_options
 from allsum.models.llama import DTYPES
+from allsum.models.text import Decoder
 
 __all__ = ["main"]
 
@@ -45,15 +47,16 @@ def command(
 
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    checkpoint = Checkpoint(model)
-    checkpoint.config.shares(ranks)
-    tokenizer = Tokenizer(model)
-    is_chat = tokenizer.chat_template and not raw
-    tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if is_chat else tokenizer.encode(prompt)
+    with _without_pytorch():
+        checkpoint = Checkpoint(model)
+        checkpoint.config.shares(ranks)
+        tokenizer, stop_tokens = checkpoint.tokenizer, checkpoint.stop_tokens
+        is_chat = tokenizer.has_chat_template and not raw
+        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if is_chat else tokenizer.encode(prompt)
     checkpoint.config.require_prompt(tokens)
 
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    arguments = checkpoint, tokenizer, dtype, tokens, options
+    arguments = checkpoint, tokenizer.decoder, dtype, tokens, options | {"stop_tokens": stop_tokens}
     if launched or ranks == 1:
         with allsum.init(device=device) as comm:
             _run_rank(comm, *arguments)
@@ -64,10 +67,24 @@ def command(
     return 0
 
 
+@contextlib.contextmanager
+def _without_pytorch() -> Iterator[None]:
+    """Transformers imports PyTorch wherever it finds it, which takes seconds. This command has no use for it."""
+    if sys.modules.get("torch") or sys.modules.get("transformers"):
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it found none
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
 def _run_rank(
     comm: Communicator,
     checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
+    decoder: Decoder,
     dtype: str | None,
     prompt: list[int],
     options: dict[str, Any],
@@ -77,7 +94,7 @@ def _run_rank(
     show: Callable[..., None] = functools.partial(print, flush=True) if comm.rank == 0 else lambda *_, **__: None
     times = [time.perf_counter()]
     try:
-        for text in tokenizer.stream(generate(model, prompt, stop_tokens=checkpoint.stop_tokens, **options)):
+        for text in decoder.stream(generate(model, prompt, **options)):
             times.append(time.perf_counter())
             show(text, end="")
     finally:

@@ -1,4 +1,4 @@
-"""A Llama's sizes as config.json gives them, and each rank's share of them."""
+"""A Llama's sizes as transformers reads them from config.json, and each rank's share of them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,21 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"}
+ARCHITECTURES = {
+    "llama": ["LlamaForCausalLM"],
+    "mistral": ["MistralForCausalLM"],
+    "ministral": ["MinistralForCausalLM", "MistralForCausalLM"],  # also what a Mistral with layer_types is read as
+}
 ROTARY_SCALINGS = ("default", "linear", "llama3")
 
+# Fields that change what transformers computes, and the values of them that are built.
+_BUILT: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "quantization_config": (None, {}),
+    "attention_chunk_size": (None,),
+    "per_layer_config": (None, {}),
+}
 _ALIGNMENT = 8  # elements; shares that are whole 16-byte vectors take the fastest kernels
 
 
@@ -32,7 +44,7 @@ class Config:
     head_dim: int
     vocabulary: int
     context: int
-    window: int | None  # how many keys a query sees, its own included
+    windows: tuple[int | None, ...]  # for each layer, how many keys a query sees, its own included
     eps: float
     frequencies: tuple[float, ...]
     attention_bias: bool
@@ -40,31 +52,34 @@ class Config:
     tied: bool
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        """Refuse whatever the model would compute differently from transformers, whose defaults these are."""
-        _require_llama(fields)
-        is_mistral = fields["model_type"] == "mistral"
-        hidden, query_heads = _size(fields, "hidden_size"), _size(fields, "num_attention_heads")
-        key_heads = _size(fields, "num_key_value_heads", 8 if is_mistral else query_heads)
-        head_dim = _size(fields, "head_dim", hidden // query_heads)
+    def of(cls, config: Any) -> Self:
+        """From a config of transformers. Whatever the model would compute differently is refused."""
+        fields = config.to_dict()
+        require_architecture(fields)
+        for name, built in _BUILT.items():
+            if name in fields and fields[name] not in built:
+                raise ValueError(f"{name} in config.json is {fields[name]!r}, which is not built")
+        hidden, query_heads = _positive(fields, "hidden_size"), _positive(fields, "num_attention_heads")
+        key_heads = _positive(fields, "num_key_value_heads")
         if query_heads % key_heads:
             raise ValueError(f"config.json has {query_heads} heads, which its {key_heads} key heads do not divide")
-        has_window = is_mistral and fields.get("sliding_window", True) is not None
+        head_dim = hidden // query_heads if config.head_dim is None else _positive(fields, "head_dim")
+        is_llama = config.model_type == "llama"  # the others never have biases
         return cls(
-            layers=_size(fields, "num_hidden_layers"),
+            layers=_positive(fields, "num_hidden_layers"),
             hidden=hidden,
-            inner=_size(fields, "intermediate_size"),
+            inner=_positive(fields, "intermediate_size"),
             query_heads=query_heads,
             key_heads=key_heads,
             head_dim=head_dim,
-            vocabulary=_size(fields, "vocab_size"),
-            context=_size(fields, "max_position_embeddings"),
-            window=_size(fields, "sliding_window", 4096) if has_window else None,
-            eps=_positive(fields, "rms_norm_eps", 1e-6),
-            frequencies=_frequencies(fields, head_dim),
-            attention_bias=bool(fields.get("attention_bias")),
-            mlp_bias=bool(fields.get("mlp_bias")),
-            tied=bool(fields.get("tie_word_embeddings")),
+            vocabulary=_positive(fields, "vocab_size"),
+            context=_positive(fields, "max_position_embeddings"),
+            windows=_windows(fields),
+            eps=_positive(fields, "rms_norm_eps"),
+            frequencies=_frequencies(config.rope_parameters, head_dim),
+            attention_bias=is_llama and config.attention_bias,
+            mlp_bias=is_llama and config.mlp_bias,
+            tied=config.tie_word_embeddings,
         )
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -120,37 +135,47 @@ def _divide(length: int, parts: int, unit: int = 1) -> list[range]:
     return list(map(range, ends, [*ends[1:], length]))
 
 
-def _require_llama(fields: Mapping[str, Any]) -> None:
-    kind, known = fields.get("model_type"), " and ".join(ARCHITECTURES.values())
-    names = fields.get("architectures") or [ARCHITECTURES.get(str(kind), kind)]
-    if names != [ARCHITECTURES.get(str(kind), "")]:
-        raise ValueError(f"the checkpoint's architecture is {names[0]} (model_type {kind!r}); allsum runs {known}")
-    if fields.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"the checkpoint's activation is {fields['hidden_act']!r}; allsum has only 'silu'")
-    if fields.get("quantization_config"):
-        raise ValueError("the checkpoint is quantized; allsum reads float16, bfloat16 and float32 weights")
+def require_architecture(fields: Mapping[str, Any]) -> None:
+    kind = fields.get("model_type")
+    built = ARCHITECTURES.get(str(kind), [])
+    for name in fields.get("architectures") or built or [kind]:
+        if name not in built:
+            known = ", ".join(names[0] for names in ARCHITECTURES.values())
+            raise ValueError(f"the checkpoint's architecture is {name} (model_type {kind!r}); allsum runs {known}")
 
 
-def _positive(fields: Mapping[str, Any], name: str, default: float | None = None, kinds: Any = (int, float)) -> Any:
-    value = default if fields.get(name) is None else fields[name]
-    if value is None or type(value) not in kinds or not 0 < value < math.inf:
-        raise ValueError(f"{name} in config.json is {value!r}; expected a positive {kinds[-1].__name__}")
+def _positive(fields: Mapping[str, Any], name: str) -> Any:
+    value = fields.get(name)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} in config.json is {value!r}; expected a positive number")
     return value
 
 
-def _size(fields: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    return _positive(fields, name, default, (int,))
+def _windows(fields: Mapping[str, Any]) -> tuple[int | None, ...]:
+    window = None if fields.get("sliding_window") is None else _positive(fields, "sliding_window")
+    usual = "sliding_attention" if window else "full_attention"
+    kinds = fields.get("layer_types") or [usual] * fields["num_hidden_layers"]
+    built = {"full_attention": None} | ({"sliding_attention": window} if window else {})
+    if unknown := [kind for kind in kinds if kind not in built]:
+        raise ValueError(
+            f"layer_types in config.json has {unknown[0]!r}, which is not built with sliding_window {window}"
+        )
+    windows = tuple(built[kind] for kind in kinds)
+    if fields["model_type"] == "llama" and any(windows) and window < fields["max_position_embeddings"]:
+        # Transformers gives such a model a window in its cache, and none in its mask.
+        raise ValueError(f"sliding_window in config.json is {window}, which is not built for model_type 'llama'")
+    return windows
 
 
-def _frequencies(fields: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
-    """Transformers 5 keeps every rotary setting in `rope_parameters`. Before it, `rope_scaling` had the scaling."""
-    rotary = {**fields, **(fields.get("rope_scaling") or fields.get("rope_parameters") or {})}
-    scaling = rotary.get("rope_type", rotary.get("type", "default"))
-    if scaling not in ROTARY_SCALINGS:
-        raise ValueError(f"the rotary scaling {scaling!r} is not built; allsum has {', '.join(ROTARY_SCALINGS)}")
-    if rotary.get("partial_rotary_factor") not in (None, 1) or head_dim % 2:
-        raise ValueError("a rotary embedding of only part of each head is not built")
-    frequencies = _positive(rotary, "rope_theta", 10_000.0) ** -(np.arange(0, head_dim, 2) / head_dim)
+def _frequencies(rotary: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
+    """Transformers computes these with PyTorch."""
+    if (scaling := rotary.get("rope_type")) not in ROTARY_SCALINGS:
+        raise ValueError(f"the rope_type {scaling!r} is not built; allsum has {', '.join(ROTARY_SCALINGS)}")
+    if (share := rotary.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError(f"partial_rotary_factor in config.json is {share!r}, which is not built")
+    if head_dim % 2:
+        raise ValueError(f"head_dim is {head_dim}; a rotary embedding needs an even one")
+    frequencies = _positive(rotary, "rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
     kept = 0.0  # the share of each frequency that is not slowed
     if scaling == "llama3":
         turns = _positive(rotary, "original_max_position_embeddings") * frequencies / (2 * math.pi)

@@ -1,9 +1,10 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import importlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,23 @@ def import_extra(module: str) -> Any:
         raise AllsumError(f"models need the package {error.name}. Install the extra: allsum[models]") from None
 
 
+@contextlib.contextmanager
+def reported_as(failure: str) -> Iterator[None]:
+    """Bad files make transformers, tokenizers and templates raise errors of any type, over many lines."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{failure}: {' '.join(str(error).split())}") from error
+
+
+def is_folder(model: str | os.PathLike[str]) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
 def fetch(model: str | os.PathLike[str], names: Sequence[str]) -> Path:
     """The model's folder. For a name on the hub, it then holds those of `names` that the model has."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder
+    if is_folder(model):
+        return Path(model).expanduser()
     if os.fspath(model).startswith((".", "/", "~")):
         raise ValueError(f"{model} is not a folder; expected one with config.json, or a name on the Hugging Face hub")
     hub = import_extra("huggingface_hub")
@@ -31,11 +45,9 @@ def fetch(model: str | os.PathLike[str], names: Sequence[str]) -> Path:
         raise ValueError(f"{os.fspath(model)!r} is not a folder, nor could the hub supply it: {cause}") from None
 
 
-def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        if required:
-            raise ValueError(f"{path.parent} has no {path.name}")
-        return {}
+        raise ValueError(f"{path.parent} has no {path.name}")
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:

@@ -104,7 +104,7 @@ class Llama:
             v_new=v,
             block_table=cache.block_table,
             causal=True,
-            window=config.window and (config.window - 1, 0),
+            window=(window - 1, 0) if (window := config.windows[layer]) else None,
             out=result.swapaxes(0, 1)[np.newaxis],
         )
         return result.reshape(len(positions), -1)

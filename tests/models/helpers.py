@@ -17,7 +17,7 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
 COMMAND = [sys.executable, "-m", "allsum"]
 
 on_every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))])
@@ -36,7 +36,7 @@ def save_llama(folder, model_type="llama", shard_size="1GB", **changes):
     return model
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, **settings):
     """One token for each byte."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -45,7 +45,7 @@ def save_tokenizer(folder):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

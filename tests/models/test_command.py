@@ -15,14 +15,15 @@ from safetensors.numpy import load_file, save_file
 
 from allsum.cli import main
 from allsum.models import Tokenizer
-from tests.models.helpers import COMMAND, edit_json, greedy_tokens, on_every_device
+from tests.models.helpers import COMMAND, edit_json, greedy_tokens, on_every_device, save_tokenizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 QUESTION = "Grüße, {{ 7 * 7 }}"
 
 
-def run(*arguments):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, timeout=200)
+def run(*arguments, **variables):
+    command = [*COMMAND, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, timeout=200, env=os.environ | variables)
     assert result.returncode == 0, result.stderr.decode()
     return result.stdout.decode(), result.stderr.decode()
 
@@ -56,15 +57,27 @@ def test_the_example(tiny):
     assert text == expected_text(tiny, as_chat(QUESTION), 48)
 
 
-def test_it_needs_neither_pytorch_nor_transformers(tiny):
-    program = "import sys; sys.modules.update(torch=None, transformers=None); from allsum.cli import main; exit(main())"
-    arguments = ["generate", tiny.folder, "--prompt", "a", "--max-tokens", "2", "--device", "cpu"]
-    subprocess.run([sys.executable, "-c", program, *arguments], check=True, timeout=100)
+@pytest.mark.parametrize("has_pytorch", [False, True])
+def test_it_neither_needs_nor_imports_pytorch(tiny, tmp_path, has_pytorch):
+    """Every process, ranks included, runs `sitecustomize` first."""
+    (tmp_path / "sitecustomize.py").write_text("" if has_pytorch else "import sys; sys.modules['torch'] = None")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    options = ["--prompt", QUESTION, "--max-tokens", 4, "--temperature", 0, "--ranks", 2, "--device", "cpu"]
+    text, imports = run("generate", tiny.folder, *options, PYTHONPATH=path, PYTHONPROFILEIMPORTTIME="1")
+    assert text == expected_text(tiny, as_chat(QUESTION), 4)
+    assert not re.search(r"\| +torch\._C$", imports, re.MULTILINE)
+    assert len(re.findall(r"\| +transformers\.utils$", imports, re.MULTILINE)) == 1  # so no rank imports it
 
 
-def test_a_character_is_streamed_once_it_is_whole(tiny):
-    tokenizer = Tokenizer(tiny.folder)
-    assert list(tokenizer.stream(tokenizer.encode("a€</s>b"))) == ["a", "", "", "€", "", "b"]
+def test_it_stops_at_the_token_that_the_tokenizer_names(tiny, folder, capsys):
+    from transformers import AutoTokenizer
+
+    tokens = greedy_tokens(tiny.peer, Tokenizer(folder).encode("hello"), 9)
+    stop = next(token for token in tokens[2:] if token < 256)
+    save_tokenizer(folder, eos_token=AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(stop))
+    prompt = ["--raw", "--prompt", "hello"]
+    assert main(["generate", str(folder), *prompt, "--temperature", "0", "--device", "cpu"]) == 0
+    assert f" {tokens.index(stop) + 1} new" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -112,13 +125,26 @@ BAD_CHECKPOINTS = [
     (config(model_type="qwen2", architectures=["Qwen2ForCausalLM"]), "architecture is Qwen2ForCausalLM"),
     (config(architectures=["LlamaForSequenceClassification"]), "architecture is LlamaForSequenceClassification"),
     (config(model_type="gemma", architectures=None), "architecture is gemma"),
-    (config(hidden_act="gelu"), "activation is 'gelu'"),
-    (config(quantization_config={"quant_method": "awq"}), "is quantized"),
-    (config(rope_parameters={"rope_type": "yarn", "factor": 4.0}), "rotary scaling 'yarn' is not built"),
-    (config(rope_scaling={"type": "dynamic", "factor": 2.0}), "rotary scaling 'dynamic' is not built"),
-    (config(rope_scaling={"type": "linear"}), "factor in config.json is None"),
-    (config(partial_rotary_factor=0.5), "only part of each head"),
-    (config(hidden_size="96"), "hidden_size in config.json is '96'"),
+    (config(model_type="mine", auto_map={"AutoConfig": "mine.Config"}), "(model_type 'mine'); allsum runs"),
+    (config(hidden_act="gelu"), "hidden_act in config.json is 'gelu', which is not built"),
+    (config(is_causal=False), "is_causal in config.json is False"),
+    (config(quantization_config={"quant_method": "awq"}), "quantization_config in config.json"),
+    (config(attention_chunk_size=8), "attention_chunk_size in config.json is 8"),
+    (config(per_layer_config={"1": {"rms_norm_eps": 0.5}}), "per_layer_config"),
+    (config(sliding_window=8), "sliding_window in config.json is 8, which is not built for model_type 'llama'"),
+    (config(layer_types=["full_attention", "linear_attention"]), "layer_types in config.json has 'linear_attention'"),
+    (config(layer_types=["full_attention"]), "layer_types"),
+    (config(rope_parameters={"rope_type": "yarn", "factor": 4.0}), "rope_type 'yarn' is not built"),
+    (config(rope_scaling={"type": "dynamic", "factor": 2.0}), "rope_type 'dynamic' is not built"),
+    (config(rope_scaling={"type": "linear"}), "'factor'"),
+    (config(partial_rotary_factor=0.5), "partial_rotary_factor in config.json is 0.5"),
+    (config(hidden_size="96"), "hidden_size"),
+    (config(num_key_value_heads=0), "num_key_value_heads in config.json is 0"),
+    (config(transformers_weights="other.safetensors"), "weights file other.safetensors is missing"),
+    (lambda folder: (folder / "adapter_config.json").write_text("{}"), "adapters are not built"),
+    (lambda folder: (folder / "model.safetensors.index.json").write_text("{}"), "has no valid weight_map"),
+    (lambda folder: (folder / "generation_config.json").write_text("{"), "generation_config.json"),
+    (lambda folder: (folder / "tokenizer.json").write_text("{"), "cannot read the tokenizer"),
     (config(num_key_value_heads=4), "4 key heads do not divide"),
     (config(intermediate_size=208), "and config.json implies"),
     (config(num_hidden_layers=1), "which the Llama of config.json does not have"),
@@ -131,7 +157,7 @@ BAD_CHECKPOINTS = [
     (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
     (lambda folder: (folder / "config.json").write_text("{"), "config.json is not JSON"),
     (lambda folder: (folder / "config.json").write_text(json.dumps([])), "expected a JSON object"),
-    (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+    (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer.json"),
     (template("{{ raise_exception('no users') }}"), "the chat template failed: no users"),
     (template("{{ messages.append(1) }}"), "the chat template failed: access to attribute 'append'"),
     (lambda folder: folder.rename(folder.with_name("moved")), "is not a folder"),

@@ -1,7 +1,6 @@
 """The model and its loop, against transformers."""
 
 import dataclasses
-import json
 
 import numpy as np
 import pytest
@@ -20,6 +19,11 @@ VARIANTS = {
     "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA_3}},
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     "window": {"model_type": "mistral", "sliding_window": 20},
+    "some windows": {
+        "model_type": "ministral",
+        "sliding_window": 20,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
 }
 
 
@@ -72,13 +76,6 @@ def test_narrow_dtypes_err_at_most_twice_as_much_as_in_transformers(tiny, tmp_pa
     theirs, exact = peer_logits(narrow), peer_logits(narrow.float())
     ours = logits_on_ranks(tmp_path, 2 if device == "cpu" else 1, device, dtype)
     assert np.linalg.norm(ours - exact) <= 2 * np.linalg.norm(theirs - exact)
-
-
-def test_rotary_settings_in_their_older_form(folder):
-    edit_json(folder / "config.json", **VARIANTS["llama3"])
-    expected = Checkpoint(folder).config
-    edit_json(folder / "config.json", rope_parameters=None, rope_theta=5e5, rope_scaling={"type": "llama3", **LLAMA_3})
-    assert Checkpoint(folder).config == expected
 
 
 @pytest.mark.parametrize(("query_heads", "key_heads"), [(9, 3), (32, 8), (7, 7), (12, 1)])
@@ -151,14 +148,6 @@ def test_generation_ends_at_a_stop_token_and_at_the_end_of_the_context(tiny, fol
         assert list(generate(model, TOKENS[:60], 9, temperature=0, stop_tokens=expected[2:3])) == expected[:3]
 
     on_one_rank(folder, "cpu", check)
-
-
-def test_stop_tokens_come_from_the_generation_config_first(folder):
-    assert Checkpoint(folder).stop_tokens == []
-    edit_json(folder / "config.json", eos_token_id=7)
-    assert Checkpoint(folder).stop_tokens == [7]
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9]}))
-    assert Checkpoint(folder).stop_tokens == [8, 9]
 
 
 @pytest.mark.gpus(1)
