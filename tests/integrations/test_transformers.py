@@ -1,5 +1,7 @@
 """Small random models give the same results with "allsum" as with "eager"."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -129,6 +131,122 @@ def test_a_model_compiles_as_one_graph():
     torch.testing.assert_close(compiled(**inputs, use_cache=False).logits, model(**inputs).logits)
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    with pytest.raises(ValueError, match="bloom"):
-        build("bloom", "cpu", "allsum")(**batch("cpu", "left"))
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_model_with_attention_of_its_own_is_refused(is_compiled):
+    model = build("bloom", "cpu", "allsum")
+    with pytest.raises(Exception, match="bloom models compute attention by themselves"):
+        (torch.compile(model, backend="eager") if is_compiled else model)(**batch("cpu", "left"))
+
+
+@pytest.mark.parametrize("keyword", ["sinks", "block_indices", "alibi_slopes"])
+def test_an_unknown_keyword_is_refused_by_name(keyword):
+    model, inputs = build("llama", "cpu", "allsum"), batch("cpu", "none")
+    model(**inputs, **{keyword: None})
+    with pytest.raises(ValueError, match=f"{keyword}: not supported"):
+        model(**inputs, **{keyword: torch.zeros(2)})
+
+
+def test_the_keywords_of_a_trainer_are_taken():
+    def run(model):
+        inputs = batch("cpu", "right") | {"token_type_ids": torch.zeros(2, 11), "output_hidden_states": True}
+        return model(**inputs, labels=inputs["input_ids"], num_items_in_batch=torch.tensor(7)).loss
+
+    torch.testing.assert_close(*both("llama", "cpu", run))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("mask", ["padding", "prefix", "none"])
+@torch.no_grad()
+def test_offsets_and_a_mask_both_hide_keys(rows, mask, device):
+    tokens, padding = (tensor[-rows:] for tensor in batch(device, "right").values())
+    ends = torch.tensor([0, 3, 11, 16, 22][: 2 * rows + 1], dtype=torch.int32, device=device)
+    visible = torch.ones(rows, 1, 11, 11, dtype=torch.bool, device=device).tril()
+    visible[..., :5] |= mask == "prefix"
+    given = {"padding": padding, "prefix": visible.clone(), "none": None}[mask]
+    if mask == "padding":
+        visible &= padding[:, None, None].bool()
+    for row, start in enumerate([3, 5][:rows]):
+        visible[row, :, start:, :start] = visible[row, :, :start, start:] = False
+    ours = build("llama", device, "allsum")(tokens, given, cu_seq_lens_q=ends, cu_seq_lens_k=ends)
+    expected = build("llama", device, "eager")(tokens, torch.where(visible, 0, -1e30))
+    torch.testing.assert_close(ours.logits, expected.logits, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_edited_between_calls(mode, device):
+    from transformers.masking_utils import create_causal_mask
+
+    model, eager = build("llama", device, "allsum"), build("llama", device, "eager")
+    tokens, padding = batch(device, "right").values()
+    with mode():
+        mask = create_causal_mask(model.config, torch.zeros(2, 11, 1, device=device), padding, None)
+        for prefix in (0, 4, 6):
+            mask[..., :prefix] = True
+            expected = eager(tokens, torch.where(mask, 0, -1e30)).logits
+            torch.testing.assert_close(model(tokens, mask).logits, expected, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layout", ["whole", "padded", "packed", "static cache"])
+def test_the_usual_masks_reach_the_kernels_as_a_window(layout, mode, monkeypatch):
+    from transformers import StaticCache
+
+    from allsum.integrations.transformers import attention, masks
+
+    spies = {"flash_attention": attention, "flash_attention_varlen": attention, "_simplest": masks}
+    for name, module in spies.items():
+        monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
+    model = build("llama" if layout == "static cache" else "mistral", "cpu", "allsum")
+    inputs, ends = batch("cpu", "left" if layout == "padded" else "none"), torch.tensor([0, 3, 11], dtype=torch.int32)
+    if layout == "packed":
+        inputs = {"input_ids": inputs["input_ids"][:1], "cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
+        inputs |= {"position_ids": torch.cat([torch.arange(3), torch.arange(8)])[None], "use_cache": False}
+    if layout == "static cache":
+        inputs["past_key_values"] = StaticCache(model.config, max_cache_len=20)
+    with mode():
+        model(**inputs)
+    options = (attention.flash_attention_varlen if layout == "packed" else attention.flash_attention).call_args.kwargs
+    assert (options["causal"], options["window"]) == (
+        ("top_left", None) if layout == "static cache" else (True, (3, 0))
+    )
+    assert options["bias"].shape == (2, 1, 1, 11) if layout == "padded" else options["bias"] is None
+    assert masks._simplest.call_count == 1  # for both layers
+
+
+@pytest.mark.parametrize(
+    ("model_type", "verdict"),
+    [
+        ("gemma4_text", "matches"),  # its last layers get only the last queries
+        ("deepseek_v32", "matches"),  # lists each query's keys
+        ("deepseek_v4", "matches"),  # extends its mask with floats
+        ("doge", "matches"),  # makes a bias from its mask
+        ("markuplm", "matches"),  # its layers do not say if they are causal
+        ("modernbert", "matches"),  # has a window on both sides
+        ("recurrent_gemma", "matches"),  # carries the outputs of padding on to real tokens
+        ("vit", "matches"),
+        ("mpt", "refused"),
+        ("mamba", "never calls allsum"),
+    ],
+)
+def test_a_sample_of_the_sweep(model_type, verdict):
+    from tests.integrations.transformers_sweep import check
+
+    found, details = check(model_type)
+    assert found == verdict, details
+
+
+def test_the_sweep_notices_a_dropped_mask(monkeypatch):
+    from allsum.integrations.transformers import attention
+    from tests.integrations.transformers_sweep import check
+
+    monkeypatch.setattr(attention, "read_mask", lambda *_: attention.Masking(causal=True))
+    assert check("llama")[0] == "wrong"
+
+
+def test_the_sweep_builds_no_huge_model():
+    import transformers
+
+    from tests.integrations.small_models import require_small
+
+    with pytest.raises(MemoryError, match="it would have 6738"):
+        require_small(transformers.LlamaForCausalLM, transformers.LlamaConfig())

@@ -1,0 +1,125 @@
+"""The mask that a model gets, and the kernel options that the mask which it hands back comes to.
+
+Models slice, extend and edit their masks on the way, so only a mask's contents say what it hides.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.utils.import_utils import is_tracing
+
+Offsets = tuple[Tensor, Tensor]  # where packed sequences start and end, among the queries and among the keys
+
+
+class Masking(NamedTuple):
+    """Keywords of `flash_attention`."""
+
+    causal: bool | str = False
+    window: tuple[int, int] | None = None
+    bias: Tensor | None = None
+
+    def plus(self, term: Tensor) -> "Masking":
+        """With one more bias: floats to add, or booleans that keep where true."""
+        if self.bias is None:
+            return self._replace(bias=term)
+        keep, other = (term, self.bias) if term.dtype == torch.bool else (self.bias, term)
+        if keep.dtype != torch.bool:
+            return self._replace(bias=keep + other)
+        return self._replace(bias=keep & other if other.dtype == torch.bool else torch.where(keep, other, -torch.inf))
+
+
+class _Reading(NamedTuple):
+    state: object  # all that it depends on
+    offsets: Offsets | None  # held, so that no other tensor takes their address
+    masking: Masking | None
+
+
+def build_mask(**arguments: Any) -> Tensor | None:
+    """The kind of mask that the model's code is written for."""
+    knows_booleans, knows_causality = _abilities(type(arguments.get("config")))
+    if not knows_booleans:
+        return eager_mask(**arguments)
+    # No mask means that the queries are the last of the keys, which is untrue of a prompt in a static cache.
+    if not knows_causality or arguments["q_length"] not in (1, arguments["kv_length"]):
+        arguments["allow_is_causal_skip"] = False
+    if torch.compiler.is_compiling():
+        return sdpa_mask(**arguments)
+    with torch.inference_mode(False):  # so that the mask counts its edits
+        mask = sdpa_mask(**arguments)
+    if mask is not None:
+        mask.allsum_reading = None
+    return mask
+
+
+@torch.compiler.assume_constant_result
+def _abilities(config_class: Any) -> tuple[bool, bool]:
+    """Whether the model takes boolean masks, and whether its layers say if they are causal, as flash-attn needs."""
+    models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
+    if models and not any(model._can_set_attn_implementation() for model in models):
+        kind = config_class.model_type
+        raise ValueError(f'{kind} models compute attention by themselves, so they cannot use "allsum"')
+    flash = any(model._supports_flash_attn for model in models)
+    return flash or any(model._supports_sdpa for model in models), flash
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def read_mask(mask: Tensor, queries: int, keys: int, window: int | None, offsets: Offsets | None) -> Masking:
+    """Options that hide what `mask` does, within each packed sequence if there are `offsets`.
+
+    Kernels never read the tiles outside `causal` and `window`, so those replace a mask of `build_mask` that equals
+    them. Comparing waits for the device, so the answer stays on the mask for the other layers, until an edit.
+    """
+    if queries == 1 or is_tracing(mask) or not hasattr(mask, "allsum_reading") or mask.shape[2:] != (queries, keys):
+        return Masking(bias=mask)
+    tensors = mask, *(offsets or ())
+    if any(tensor.is_inference() for tensor in tensors):  # such a tensor does not count its edits
+        return _simplest(mask, window, offsets) or Masking(bias=mask)
+    state = window, torch.is_inference_mode_enabled(), [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+    if mask.allsum_reading is None or mask.allsum_reading.state != state:
+        mask.allsum_reading = _Reading(state, offsets, _simplest(mask, window, offsets))
+    return mask.allsum_reading.masking or Masking(bias=mask)
+
+
+def _simplest(mask: Tensor, window: int | None, offsets: Offsets | None) -> Masking | None:
+    batch, _, queries, keys = mask.shape
+    if offsets and not torch.equal(*offsets):
+        return None
+    together = same_sequence(offsets, batch, keys) if offsets else None
+    mask = mask if together is None else mask & together
+    unpadded = mask.any(2, keepdim=True)
+    for causal in (True, False) if queries == keys else (True, False, "top_left"):  # the last for a static cache
+        diagonal = 0 if causal == "top_left" else keys - queries
+        reach = (window - 1, 0 if causal else window - 1) if window else None
+        band = mask.new_ones((queries, keys))
+        if reach:
+            band.triu_(diagonal - reach[0]).tril_(diagonal + reach[1])
+        elif causal:
+            band.tril_(diagonal)
+        band = band if together is None else band & together
+        if torch.equal(mask, band.expand_as(mask)):
+            return Masking(causal, reach)
+        if torch.equal(mask, band & unpadded):
+            return Masking(causal, reach, unpadded)
+    return None
+
+
+def same_sequence(offsets: Offsets, batch: int, length: int) -> Tensor:
+    """[batch, 1, queries, keys]. As for flash-attn, offsets count through the rows of a batch."""
+    tokens = torch.arange(batch * length, device=offsets[0].device).view(batch, 1, length)
+    of_query, of_key = (torch.bucketize(tokens, ends, right=True) for ends in offsets)
+    return of_query[..., :, None] == of_key[..., None, :]
+
+
+def selected(indices: Tensor, keys: int) -> Tensor:
+    """[batch, 1, queries, keys], from each query's list of keys. An index that names no key is an unused place."""
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    return places.new_zeros((*places.shape[:2], keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
