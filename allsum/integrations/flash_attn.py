@@ -108,16 +108,15 @@ def flash_attn_with_kvcache(
     room = k_cache.shape[2] * (1 if block_table is None else block_table.shape[-1])
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = q.new_full(q.shape[:1], room if cache_seqlens is None else cache_seqlens, dtype=torch.int32)
-    if cache_leftpad is not None:
-        options["bias"] = torch.arange(room, device=q.device) >= cache_leftpad[:, None, None, None]
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary embedding needs all of rotary_cos, rotary_sin, k and v")
         table = (rotary_cos, rotary_sin, rotary_interleaved)
-        # Without a mask, flash-attn puts all queries at the first new position.
+        # flash-attn's positions count the left padding. Without a mask, all queries are at the first new one.
         q = _rotate(q, cache_seqlens, causal or options["window"] != (None, None), *table)
         k = _rotate(k, cache_seqlens, True, *table)
-    options |= {"k_new": k, "v_new": v, "block_table": block_table, "num_splits": num_splits or None}
+    options |= {"k_new": k, "v_new": v, "cache_starts": cache_leftpad, "block_table": block_table}
+    options["num_splits"] = num_splits or None
     output, lse = flash_attention_decode(q, k_cache, v_cache, cache_seqlens, return_lse=True, **options)
     return (output.transpose(1, 2), lse) if return_softmax_lse else output.transpose(1, 2)
 
@@ -146,13 +145,17 @@ def _heads_first(x: Tensor, name: str) -> Tensor:
 
 
 def _rotate(x: Tensor, starts: Tensor, advancing: bool, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of the leading elements of each row by the angles of its position."""
+    """Turn pairs of the leading elements of each row by the angles of its position, or NaN if it has none."""
     pairs = cos.shape[-1]
     if cos.ndim != 2 or cos.shape != sin.shape or 2 * pairs > x.shape[-1]:
         shapes = f"rotary_cos has shape {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)}"
         raise ValueError(f"{shapes}; expected [positions, at most {x.shape[-1] // 2}] for both")
     positions = starts[:, None, None] + torch.arange(x.shape[2] if advancing else 1, device=x.device)
-    cos, sin = cos[positions].float(), sin[positions].float()
+    rows = positions.clamp(0, len(cos) - 1)
+    if x.is_cpu and not torch.compiler.is_compiling() and not torch.equal(rows, positions):
+        wrong = int(positions[rows != positions][0])
+        raise ValueError(f"cache_seqlens gives position {wrong}; expected 0 to {len(cos) - 1}, the rows of rotary_cos")
+    cos, sin = cos[rows].float().where((rows == positions)[..., None], torch.nan), sin[rows].float()
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
     rotated = x.clone()

@@ -28,6 +28,10 @@ template <class T> struct Rows {
 struct PerRow : Rows<const void> {
   DEVICE float real(int64 row) const { return read_float((*this)[row], type); }
 
+  DEVICE double exact_real(int64 row) const {
+    return type == NumberType::kFloat64 ? *(const double*)(*this)[row] : real(row);
+  }
+
   DEVICE int64 integer(int64 row) const {
     return type == NumberType::kInt32 ? *(const int32*)(*this)[row] : *(const int64*)(*this)[row];
   }

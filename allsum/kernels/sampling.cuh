@@ -145,17 +145,21 @@ template <class T> struct Sample {
   double p;
 
   template <class Row> DEVICE void operator()(Row& row) const {
-    float heat = temperatures.data ? temperatures.real(row.index) : float(temperature);
-    uint32 most = uint32(max(min(ks.data ? ks.integer(row.index) : k, row.width), int64(1)));
-    float share = ps.data ? ps.real(row.index) : float(p);
+    double own_temperature = temperatures.data ? temperatures.exact_real(row.index) : temperature;
+    int64 own_k = ks.data ? ks.integer(row.index) : k;
+    double own_p = ps.data ? ps.exact_real(row.index) : p;
+    // Options on the device are out of the host's sight. One that is out of range gives -1, which is no token.
+    bool is_valid = own_temperature >= 0 && own_temperature < infinity() && own_k >= 1 && own_p > 0 && own_p <= 1;
+    float heat = float(own_temperature), share = float(own_p);
+    uint32 most = is_valid ? uint32(min(own_k, row.width)) : 0;
     uint64 stream = mix(seeds.integer(row.index) + kGolden);
 
     Leader<Group> own = own_leader(row);
     // A share is one of the whole row, so then every token must race.
-    Survey survey{own.template best<kGroup>(1), share < 1.0f ? -infinity() : floor_of(row, own.peak, most)};
+    Survey survey{own.template best<kGroup>(1), share < 1.0f || !is_valid ? -infinity() : floor_of(row, own.peak, most)};
     row.reduce(survey);
     float peak = survey.best.value();
-    uint32 token = survey.best.index();
+    uint32 token = is_valid ? survey.best.index() : ~0u;
     if (heat > 0.0f && fabsf(peak) <= kLargest && most > 1) {
       const Track track{stream, peak, fminf(fmaxf(kLog2E / heat, kSmallestNormal), kLargest), own.peak};
       Race race = survey.floor == -infinity() ? race_all(row, track) : race_ahead_of(row, track, survey.floor, ~0u);

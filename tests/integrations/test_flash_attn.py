@@ -67,6 +67,8 @@ def test_kvcache(device, cache, causal, interleaved):
     q, k, v = (random(2, 2, heads, 64, seed=seed) for seed, heads in enumerate([4, 2, 2]))
     before = [random(2, 12, 2, 64, seed=seed) for seed in (3, 4)]
     lengths, starts = [7, 3], [2, 1] if cache == "left-padded" else [0, 0]
+    for cache_before in before:
+        cache_before[0, : starts[0]] = cache_before[1, : starts[1]] = torch.nan
     angles = random(12, 16)
     store, extra = {
         "plain": (torch.clone, {}),
@@ -91,7 +93,24 @@ def test_kvcache(device, cache, causal, interleaved):
         visible = band(2, length + 2 - start, right=0 if causal else None)
         expected = plain(queries[None], *(x[item, None, start : length + 2] for x in before), visible)
         torch.testing.assert_close(actual[item], expected[0].float(), rtol=2e-5, atol=2e-5)
-    torch.testing.assert_close([x.cpu() for x in caches], [store(x) for x in before])
+    torch.testing.assert_close([x.cpu() for x in caches], [store(x) for x in before], equal_nan=True)
+
+
+def test_a_position_outside_the_rotary_table_raises_or_gives_nan(device):
+    x, cache, table = random(2, 1, 2, 64, device=device), random(2, 12, 2, 64, device=device), random(8, 16).to(device)
+
+    def attend(*lengths):
+        lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+        return flash_attn_with_kvcache(x, cache.clone(), cache.clone(), x, x, table, table, lengths)
+
+    for position in (8, -1):
+        if device == "cpu":
+            with pytest.raises(ValueError, match=f"position {position}; expected 0 to 7"):
+                attend(7, position)
+        else:
+            healthy, broken = attend(7, position)
+            assert broken.isnan().all()
+            assert_equal(healthy, attend(7, 7)[0])
 
 
 def test_kvcache_lengths_may_be_a_number_or_absent():

@@ -144,3 +144,16 @@ def test_any_row_gives_an_index_inside_it(kernels, dtype, options):
     logits = random((5, 1000), dtype)
     logits[0], logits[1], logits[2, 7], logits[3, 9], logits[4, :-1] = np.nan, -np.inf, np.nan, np.inf, -np.inf
     assert draw(kernels, logits, seeds_for(5), **options).tolist() == [0, 0, 7, 9, 999]
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("width", [40, 9001, 70000])
+def test_an_option_out_of_range_gives_no_token_on_a_gpu(width):
+    logits, seeds = random((4, width)), seeds_for(4)
+    for name, values in {
+        "k": [0, 5, -1, -(2**40)],
+        "p": [0, 1e-60, 1.5, np.nan],
+        "temperature": [-1, 1e300, np.inf, np.nan],
+    }.items():
+        healthy = draw(GPU, logits, seeds, **{name: values[1]})[1]
+        assert draw(GPU, logits, seeds, **{name: np.array(values)}).tolist() == [-1, healthy, -1, -1]

@@ -161,6 +161,7 @@ def _attention_decode(
     v_new: Tensor | None,
     block_table: Tensor | None,
     num_splits: int | None,
+    cache_starts: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
@@ -174,6 +175,7 @@ def _attention_decode(
         *(q, k_cache, v_cache, cache_lengths),
         k_new=k_new,
         v_new=v_new,
+        cache_starts=cache_starts,
         block_table=block_table,
         num_splits=num_splits,
         return_lse=True,
@@ -214,6 +216,7 @@ def flash_attention_decode(
     *,
     k_new: Tensor | None = None,
     v_new: Tensor | None = None,
+    cache_starts: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
@@ -222,7 +225,7 @@ def flash_attention_decode(
     """`allsum.kernels.flash_attention_decode`. It has no gradient. Under autocast, the cache's dtype is the one."""
     if torch.is_autocast_enabled(q.device.type):
         q, k_new, v_new = (x if x is None else x.to(k_cache.dtype) for x in (q, k_new, v_new))
-    cache = (k_cache, v_cache, cache_lengths, k_new, v_new, block_table, num_splits)
+    cache = (k_cache, v_cache, cache_lengths, k_new, v_new, block_table, num_splits, cache_starts)
     results = _attention_decode(q, *cache, *_options(q, **options))
     return results if return_lse else results[0]
 

@@ -82,11 +82,12 @@ template <class O> __global__ __launch_bounds__(2 * O::kPaddedQueries) void fini
   const Work work = find_work<O, Axis::queries, O::kPaddedQueries>(call, blockIdx.x);
   if (!work.exists) return;
   const QueryRows<O> rows{work.head, work.first + 16 * warp()};
+  const float scale = unless_broken<O>(work.sequence, call.scale);
   Accumulator<16, O::kKeyColumns> dq;
   char* sum = workspace_row<O>(call.dq_sum, work.sequence, work.head, rows.first);
   each_record<O>(dq, sum, 0, [&](float* record, float* top, float* bottom) {
     const Words<4> values = load_record(record);
-    UNROLL for (int i = 0; i < 4; ++i) (i < 2 ? top : bottom)[i % 2] = bit_cast<float>(values.at[i]) * call.scale;
+    UNROLL for (int i = 0; i < 4; ++i) (i < 2 ? top : bottom)[i % 2] = bit_cast<float>(values.at[i]) * scale;
   });
   store_rows<typename O::GradQ>(dq, [&](int row) { return rows.in(call.dq, work.sequence, row); });
 }
@@ -130,6 +131,14 @@ template <class O, int Rows, int Columns> struct BlockGradients {
     });
   }
 };
+
+template <class O, class KeySums, class ValueSums>
+DEVICE void scale_key_gradients(KeySums& dk, ValueSums& dv, const Call& call, const Sequence& sequence) {
+  const float key_factor = unless_broken<O>(sequence, call.scale);
+  const float value_factor = unless_broken<O>(sequence, O::kDropout ? call.keep_scale : 1);
+  dk.each([&](float& value, int, int) { value *= key_factor; });
+  if constexpr (O::kDropout || O::kPacked) dv.each([&](float& value, int, int) { value *= value_factor; });
+}
 
 // The tiles of queries that see any of a work's keys.
 template <class O> DEVICE Span tiles_that_see(const Work& work) {
@@ -240,8 +249,7 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   };
   pipeline<O::kStages>(Span{0, tiles.size() * call.group}.piece(work.split, call.schedule.splits), load, accumulate);
 
-  dk.each([&](float& value, int, int) { value *= call.scale; });
-  if constexpr (O::kDropout) dv.each([&](float& value, int, int) { value *= call.keep_scale; });
+  scale_key_gradients<O>(dk, dv, call, sequence);
   auto row_in = [&](const Tensor& tensor, int row) {
     return key_row<O>(call, tensor, sequence, work.head, work.first + row, work.split);
   };
@@ -279,7 +287,7 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   };
   pipeline<O::kStages>(rows.seen_keys(sequence, O::kQueries).tiles(O::kKeys), load, accumulate);
 
-  dq.each([&](float& value, int, int) { value *= call.scale; });
+  dq.each([&](float& value, int, int) { value *= unless_broken<O>(sequence, call.scale); });
   store_rows<typename O::GradQ>(dq, [&](int row) { return rows.in(call.dq, sequence, own_row + row); });
 }
 

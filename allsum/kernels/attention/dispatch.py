@@ -95,6 +95,7 @@ def plan_on_gpu(invocation: Invocation) -> Program:
         add_neuromorphic(launches)
         return launches.program
     add_variant_inputs(launches)
+    launches.add_offset_check()
     problem, arrays = launches.problem, launches.arrays
     if problem.family == "bwd" and not ("output" in arrays and "lse" in arrays):
         arrays["output"] = launches.program.workspace(*invocation.output_result, launches.row_axes)

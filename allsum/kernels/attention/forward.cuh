@@ -22,7 +22,7 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   load_tile<typename O::Q, O::kWarps, (O::kHeadsPerTile > 1)>(queries, query_rows);
 
   const float scale = score_scale<O>(call, sequence.batch, key_head);
-  OnlineSoftmax<O, kRows> softmax(scale);
+  OnlineSoftmax<O, kRows> softmax(scale, sequence.is_broken || lacks_a_page<O>(call, work));
   Accumulator<kRows, O::kValueColumns> output = {};
 
   auto load = [&](int tile, int stage) { stages.load(stage, call, sequence, key_head, tile * O::kKeys); };
@@ -52,15 +52,16 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   store_rows<typename O::Output>(output, [&](int row) { return own.in(call.output, done.sequence, row, done.split); });
 }
 
-// Writes new keys and values into the caches, a warp for each row. Rows that the cache has no room for are dropped.
+// Writes new keys and values into the caches, a warp for each row. Where it cannot, `forward` gives NaN.
 template <class O> __global__ void append(const Call call) {
   wait_for_previous_kernel();
   const int heads = call.query_heads / call.group;
   const int64 index = int64(blockIdx.x) * O::kWarps + warp();
   if (index >= int64(call.batch) * call.new_keys * heads) return;
   const int head = index % heads, row = index / heads % call.new_keys, batch = index / heads / call.new_keys;
-  const Sequence sequence = find_sequence<O>(call, batch);
-  const int key = clamp(call.cache_lengths.at(batch), 0, call.keys) + row;
+  const Sequence sequence = unpacked_sequence<O>(call, batch);
+  if (sequence.is_broken) return;
+  const int key = sequence.keys - call.new_keys + row;  // negative if it lies before the sequence's start
 
   auto copy = [&](const Tensor& cache, const Tensor& fresh, int width) {
     using Element = typename O::K::Element;

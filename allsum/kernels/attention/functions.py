@@ -176,6 +176,7 @@ def flash_attention_decode(
     *,
     k_new: Array | None = None,
     v_new: Array | None = None,
+    cache_starts: Array | None = None,
     block_table: Array | None = None,
     num_splits: int | None = None,
     bias: Array | None = None,
@@ -190,10 +191,11 @@ def flash_attention_decode(
     """`flash_attention` over the first `cache_lengths` keys of caches that are `[pages, heads, page_size, dim]`.
 
     Row `i` of `block_table` lists the pages of sequence `i`; without one, it is page `i`. `k_new` and `v_new` are
-    written into the caches after those keys, and attended to. `cache_lengths` is not changed.
+    written into the caches after those keys, and attended to. `cache_lengths` is not changed. A sequence's keys begin
+    at slot `cache_starts[i]`, if that is given, and earlier slots are never read.
     """
     arrays = {"q": q, "k": k_cache, "v": v_cache, "cache_lengths": cache_lengths, "block_table": block_table}
-    arrays |= {"k_new": k_new, "v_new": v_new, "bias": bias, "alibi_slopes": alibi_slopes}
+    arrays |= {"cache_starts": cache_starts, "k_new": k_new, "v_new": v_new, "bias": bias, "alibi_slopes": alibi_slopes}
     extras: dict[str, Any] = {
         "seed": seed,
         "descale": descale,

@@ -7,6 +7,7 @@ import numpy as np
 
 from allsum.kernels.attention.cpu import Heads, Host, dropout_streams
 from allsum.kernels.attention.invocation import SCALES, Invocation, Numbers
+from allsum.kernels.attention.tiling import divide_up
 from allsum.kernels.attention.variants import neuromorphic_on_host, variant_inputs_on_host
 from allsum.kernels.operands import NOT_NEGATIVE
 
@@ -84,6 +85,14 @@ def _packed_sequences(
         yield slice(item, item + 1), piece
 
 
+def _gather(cache: Host, pages: Host, start: int, end: int) -> Host:
+    """The slots from `start` up to `end` of a sequence's pages, as `[1, heads, keys, dim]`."""
+    _, heads, page_size, dim = cache.shape
+    first, skipped = divmod(start, page_size)
+    own = pages[first : divide_up(end, page_size) if end > start else first]
+    return cache[own].swapaxes(0, 1).reshape(1, heads, -1, dim)[:, :, skipped : skipped + end - start]
+
+
 def _cached_sequences(
     invocation: Invocation, rows: dict[str, Host], arrays: dict[str, Host]
 ) -> Iterator[tuple[slice, dict[str, Host]]]:
@@ -94,8 +103,12 @@ def _cached_sequences(
             f"cache_lengths is {lengths}; expected 0 to {room - new_keys}, "
             f"since a sequence has room for {room} keys and {new_keys} are new"
         )
+    starts, ends = arrays.get("cache_starts", np.zeros_like(lengths)), lengths + new_keys
+    if ((starts < 0) | (starts > ends)).any():
+        raise ValueError(f"cache_starts is {starts}; expected 0 to each sequence's length with its new keys, {ends}")
     table = arrays.get("block_table", np.arange(pages)[:, None])
-    in_use = np.arange(table.shape[1]) * page_size < (lengths + new_keys)[:, None]
+    edges = np.arange(table.shape[1]) * page_size
+    in_use = np.maximum(edges, np.minimum(starts, lengths)[:, None]) < np.minimum(edges + page_size, ends[:, None])
     if (wrong := table[in_use & ((table < 0) | (table >= pages))]).size:
         raise ValueError(
             f"block_table names page {wrong[0]}; expected 0 to {pages - 1}, for caches of {rows['k'].shape}"
@@ -104,12 +117,14 @@ def _cached_sequences(
         page_indices, slots = np.divmod(lengths[:, None] + np.arange(new_keys), page_size)
         for name in "kv":
             rows[name][np.take_along_axis(table, page_indices, 1), :, slots] = arrays[f"{name}_new"].swapaxes(1, 2)
-    for item, length in enumerate((lengths + new_keys).tolist()):
+    for item, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         items = slice(item, item + 1)
         piece = {name: array[items] for name, array in rows.items()}
+        if "bias" in piece:
+            piece["bias"] = piece["bias"][..., start:end]
         for name in "kv":
             if invocation.page_size:
-                gathered = rows[name][table[item, in_use[item]]].swapaxes(0, 1)
-                piece[name] = gathered.reshape(1, invocation.key_heads, -1, gathered.shape[-1])
-            piece[name] = piece[name][:, :, :length]
+                piece[name] = _gather(rows[name], table[item], start, end)
+            else:
+                piece[name] = piece[name][:, :, start:end]
         yield items, piece

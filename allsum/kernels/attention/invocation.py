@@ -22,7 +22,7 @@ _DATA_TYPES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32", **dict.fromke
 _ROW_ARRAYS = ("q", "k", "v", "output", "grad_out", "dq", "dk", "dv")
 _OPTIONAL_ARRAYS = (
     *("bias", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "grad_out", "output", "lse"),
-    *("cache_lengths", "block_table", "k_new", "v_new"),
+    *("cache_lengths", "cache_starts", "block_table", "k_new", "v_new"),
 )
 _TYPICAL_MULTIPROCESSORS = 128  # for a problem that names an architecture and no GPU
 
@@ -173,6 +173,7 @@ class Invocation:
     def _check_cache(self) -> None:
         self.page_size = self.new_keys = 0
         self._require_array("cache_lengths", INTEGERS, (self.batch,))
+        self._require_array("cache_starts", INTEGERS, (self.batch,))
         if table := self.operands.get("block_table"):
             self._require_array("block_table", INTEGERS, (self.batch, *(table.shape[1:2] or (1,))))
             self._require(self.keys, "a page must hold at least one key")

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 from allsum.kernels.attention.config import band, drop_threshold
 from allsum.kernels.attention.invocation import FLOAT8S, SCALES, Invocation
-from allsum.kernels.attention.program import Piece, Placed, Program, Varying, integers, tensor
+from allsum.kernels.attention.program import Piece, Placed, Program, Step, Varying, integers, kernel_source, tensor
 from allsum.kernels.attention.tiling import columns, divide_up
-from allsum.runtime.dtypes import BOOL, FLOAT16
+from allsum.runtime.dtypes import BOOL, FLOAT16, INT32
 
 _TENSORS = (
     *("q", "k", "v", "output", "lse", "bias", "alibi_slopes", *SCALES),
     *("grad_out", "dq", "dk", "dv", "statistics", "dq_sum", "k_new", "v_new"),
 )
-_INTEGERS = ("cu_seqlens_q", "cu_seqlens_k", "cache_lengths", "block_table", "seed")
+_INTEGERS = ("cu_seqlens_q", "cu_seqlens_k", "cache_lengths", "cache_starts", "block_table", "seed")
 _NUMBERS = Varying("Qff", lambda pointers, numbers: numbers)
+_WARP = 32
+_BOUNDARY_WORDS = 3  # `Boundary` in call.cuh
 _SECTION_BYTES = 16 << 20  # of L2, for what the blocks of a section all read; each half of an H100's holds a copy
 
 
@@ -48,6 +50,14 @@ class Launches:
             for slot, (name, operand) in enumerate(operands.items())
         }
 
+    def add_offset_check(self) -> None:
+        """More boundaries than a warp has lanes are checked once, ahead of the kernels that search them."""
+        count = self.invocation.batch + 2
+        if self.invocation.packed and count > _WARP:
+            self.arrays["boundaries"] = self.program.workspace((count, _BOUNDARY_WORDS), INT32, "rc")
+            source = kernel_source("offsets.cuh", "check_offsets", {"kWarps": _WARP})
+            self.program.steps.append(Step(source, self.call(self.schedule(0, 0)), 1, _WARP, overlap=True))
+
     def tile_count(self, tokens: int, size: int) -> int:
         """For each head of each sequence, or of all packed sequences and the padding after them."""
         return tokens // size + self.invocation.batch + 1 if self.invocation.packed else divide_up(tokens, size)
@@ -76,6 +86,7 @@ class Launches:
         return [
             *(piece for name in _TENSORS for piece in tensor(arrays.get(name))),
             *(piece for name in _INTEGERS for piece in integers(arrays.get(name))),
+            arrays["boundaries"].slot if "boundaries" in arrays else bytes(8),
             _NUMBERS,
             geometry,
         ]

@@ -30,7 +30,10 @@ def add_forward(launches: Launches) -> None:
 
 def _add_forward(launches: Launches, tiles: Tiles, heads_per_tile: int) -> None:
     invocation, problem, program, arrays = launches.invocation, launches.problem, launches.program, launches.arrays
-    cache = launches.formats(K="k", V="v") | {"kCached": "cache_lengths" in arrays, "kPageSize": problem.page_size}
+    cache = launches.formats(K="k", V="v") | {"kCached": "cache_lengths" in arrays}
+    cache |= {"kCacheStarts": "cache_starts" in arrays, "kPageSize": problem.page_size}
+    if table := arrays.get("block_table"):
+        cache["Page"] = f"u{table.operand.dtype}"
     if invocation.new_keys:
         rows = problem.batch * problem.nhead_k * invocation.new_keys
         source = kernel_source("forward.cuh", "append", cache | {"kWarps": _HELPER_WARPS})

@@ -16,8 +16,16 @@ DEVICE int warp() { return uniform(threadIdx.x / 32); }
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 DEVICE uint32 lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
 template <class T> DEVICE T exchange(T value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+DEVICE int from_lane(int value, int source) { return __shfl_sync(~0u, value, source); }
+DEVICE int max_of_lanes(int value) { return __reduce_max_sync(~0u, value); }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool sync_block_any(bool condition) { return __syncthreads_or(condition); }
+
+// The largest value of this lane and those before it.
+DEVICE int running_max(int value) {
+  UNROLL for (int span = 1; span < 32; span *= 2) value = max(value, __shfl_up_sync(~0u, value, span));
+  return value;
+}
 
 // Neither bound is negative, and either may be past 32.
 DEVICE uint32 bits_between(int begin, int end) {

@@ -43,14 +43,39 @@ template <class O> struct QueryRows {
   }
 };
 
+template <class O> DEVICE typename O::Page page_of(const Call& call, const Sequence& sequence, int entry) {
+  return __ldg(call.block_table.address<typename O::Page>(sequence.batch, entry));
+}
+
+// Whether the block table names a page that the cache lacks, from the first key that the sequence sees or stores.
+// The whole block calls this. Each split checks its share of the entries, which are those that it goes on to read.
+template <class O> DEVICE bool lacks_a_page(const Call& call, const Work& work) {
+  if constexpr (O::kPageSize == 0) {
+    return false;
+  } else {
+    constexpr int kThreads = 32 * O::kWarps, kInFlight = 8;
+    const Sequence& s = work.sequence;
+    const Span slots{s.first_key + min(s.keys_begin(0), s.keys - call.new_keys), s.first_key + s.keys};
+    const Span entries = slots.tiles(O::kPageSize).piece(work.split, call.schedule.splits);
+    bool lacks = false;
+    ROLLED for (int first = entries.begin + threadIdx.x; first < entries.end; first += kInFlight * kThreads) {
+      UNROLL for (int i = 0; i < kInFlight; ++i) {
+        lacks |= page_of<O>(call, s, min(first + i * kThreads, entries.end - 1)) >= call.pages;
+      }
+    }
+    return sync_block_any(lacks);
+  }
+}
+
 // A key's row of a tensor, through the block table if there is one. A page that the cache lacks is not present.
 template <class O>
 DEVICE Row key_row(const Call& call, const Tensor& tensor, const Sequence& sequence, int head, int key, int part = 0) {
   const bool present = key < sequence.keys;
   if constexpr (O::kPageSize > 0) {
     // Without a branch, so that the look-ups of a tile are all in flight at once.
-    uint32 page = call.block_table.low_word(sequence.batch, uint32(min(key, sequence.keys - 1)) / O::kPageSize);
-    return {tensor.row(page, head, uint32(key) % O::kPageSize), tensor.column_stride, present && page < call.pages};
+    const uint32 slot = sequence.first_key + key, last = sequence.first_key + sequence.keys - 1;
+    const auto page = page_of<O>(call, sequence, min(slot, last) / O::kPageSize);
+    return {tensor.row(page, head, slot % O::kPageSize), tensor.column_stride, present && page < call.pages};
   } else {
     return {tensor.row(sequence.batch, head, sequence.first_key + key, part), tensor.column_stride, present,
             tensor.row_stride};

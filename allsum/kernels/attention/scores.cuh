@@ -46,7 +46,8 @@ template <class O> struct Exponential {
 
 // The factor that an optional array of scales holds for a head of keys. Padding after packed sequences has none.
 DEVICE float head_scale(const Call& call, const Tensor& scales, int batch, int head) {
-  return scales.data && batch < call.batch ? scales.at<float>(batch, head, 0) : 1;
+  const float scale = scales.data && batch < call.batch ? scales.at<float>(batch, head, 0) : 1;
+  return scale >= 0 ? scale : not_a_number();
 }
 
 template <class O> DEVICE float score_scale(const Call& call, int batch, int key_head) {
@@ -179,8 +180,9 @@ template <class O, int Rows> struct OnlineSoftmax {
   float base[kOwnRows], total[kOwnRows], correction[kOwnRows];  // `total` is this lane's share until `finish`
   bool zero_fits = false;  // whether all of the warp's bases would do for a score of 0
 
-  DEVICE OnlineSoftmax(float scale) : exp{scale} {
-    UNROLL for (int r = 0; r < kOwnRows; ++r) base[r] = -infinity(), total[r] = 0;
+  // A total that starts as NaN makes NaN of the output and the lse, and of any merge that they enter.
+  DEVICE OnlineSoftmax(float scale, bool is_broken = false) : exp{scale} {
+    UNROLL for (int r = 0; r < kOwnRows; ++r) base[r] = -infinity(), total[r] = is_broken ? not_a_number() : 0;
   }
 
   DEVICE float finite_base(int r) const { return base[r] == -infinity() ? 0 : base[r]; }

@@ -1,7 +1,7 @@
 // Tiles in registers and in shared memory, and their products on the tensor cores.
 #pragma once
 
-#include "kernels/attention/call.cuh"
+#include "kernels/attention/work.cuh"
 
 namespace allsum::attention {
 

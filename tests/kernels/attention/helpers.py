@@ -62,6 +62,19 @@ def inputs(dtype, batch=2, heads=4, key_heads=2, queries=70, keys=90, dim=32, va
     return [normal(seed, batch, *shape, dtype=dtype) for seed, shape in enumerate(shapes)]
 
 
+def paged(k, v, lengths, page_size):
+    """Caches with shuffled pages and NaN in every unused slot, and a table with junk in every unused entry."""
+    per_sequence = -(-k.shape[2] // page_size)
+    table = np.random.default_rng(0).permutation(len(k) * per_sequence).reshape(len(k), -1).astype(np.int32)
+    caches = [np.full((table.size, x.shape[1], page_size, x.shape[3]), np.nan, x.dtype) for x in (k, v)]
+    for item, length in enumerate(lengths):
+        pages, slots = np.divmod(np.arange(length), page_size)
+        for cache, x in zip(caches, (k, v), strict=True):
+            cache[table[item, pages], :, slots] = x[item, :, :length].swapaxes(0, 1)
+        table[item, -(-length // page_size) :] = [-7, 2**30][item % 2]
+    return *caches, table
+
+
 def dropout_mask(shape, dropout_p, seed):
     """What the reference keeps of `[batch, heads, queries, keys]`: its output for even weights and V the identity."""
     batch, heads, queries, keys = shape

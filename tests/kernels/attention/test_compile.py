@@ -103,6 +103,14 @@ def test_the_other_kernels_compile_cleanly(arch, call):
         assert "warning" not in binary.log, binary.log
 
 
+def test_the_check_of_many_offsets_compiles_cleanly():
+    x, offsets = np.empty((64, 1, 16), "float16"), np.empty(40, np.int32)
+    call = describe_arguments(x, x, x, None, "sm_80", {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "output": x})
+    check, forward = plan_on_gpu(call).steps
+    for step in (check, forward):
+        assert_tuned(compile_for_gpu(step.source, "sm_80"))
+
+
 @pytest.mark.parametrize("option", ["bias", "alibi_slopes", "softcap", "dropout_p"])
 def test_an_option_that_is_off_is_not_compiled_in(option):
     small = {"dim": 16, "block_size_q": 16, "block_size_kv": 16, "seed": 0}

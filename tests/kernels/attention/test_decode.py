@@ -4,23 +4,10 @@ import numpy as np
 import pytest
 
 from allsum.kernels import flash_attention, flash_attention_decode, merge_attention, online_softmax
-from tests.kernels.attention.helpers import assert_forward, assert_same_bits, get, inputs, normal, on, put
+from tests.kernels.attention.helpers import assert_forward, assert_same_bits, get, inputs, normal, on, paged, put
 
 LENGTHS = np.array([0, 1, 333, 97], np.int32)
 ROOM = 336
-
-
-def paged(k, v, lengths, page_size):
-    """Caches with shuffled pages and NaN in every unused slot, and a table with junk in every unused entry."""
-    per_sequence = -(-k.shape[2] // page_size)
-    table = np.random.default_rng(0).permutation(len(k) * per_sequence).reshape(len(k), -1).astype(np.int32)
-    caches = [np.full((table.size, x.shape[1], page_size, x.shape[3]), np.nan, x.dtype) for x in (k, v)]
-    for item, length in enumerate(lengths):
-        pages, slots = np.divmod(np.arange(length), page_size)
-        for cache, x in zip(caches, (k, v), strict=True):
-            cache[table[item, pages], :, slots] = x[item, :, :length].swapaxes(0, 1)
-        table[item, -(-length // page_size) :] = [-7, 2**30][item % 2]
-    return *caches, table
 
 
 def assert_decoded(output, lse, q, k, v, lengths, **options):
@@ -94,6 +81,50 @@ def test_new_keys_are_stored_and_attended_to(device, page_size):
     assert_same_bits(get(lengths), before)
 
 
+STARTS = np.array([0, 1, 150, 32])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "page_size", "queries", "options"),
+    [
+        ("bfloat16", None, 1, {}),
+        ("bfloat16", 16, 1, {"num_splits": 5}),
+        ("bfloat16", 16, 90, {"causal": True, "window": (100, 0)}),
+        ("float32", None, 3, {"causal": "top_left", "bias": normal(2, 8, 3, ROOM)}),
+        ("float32", 7, 3, {"alibi_slopes": abs(normal(1, 8)) / 50}),
+    ],
+)
+def test_slots_before_a_start_are_never_read(device, dtype, page_size, queries, options):
+    q, k, v, _ = inputs(dtype, 4, 8, 2, queries, ROOM, 128 if dtype == "bfloat16" else 32)
+    for item, start in enumerate(STARTS):
+        k[item, :, :start] = v[item, :, :start] = np.nan
+    *caches, table = paged(k, v, LENGTHS, page_size) if page_size else (k, v, None)
+    for item, start in enumerate(STARTS if page_size else ()):
+        table[item, : start // page_size] = -1
+    extras = {"cache_starts": STARTS, "block_table": table, "return_lse": True}
+    output, lse = on(device, flash_attention_decode, q, *caches, LENGTHS, **extras, **options)
+    for item, keys in enumerate(map(slice, STARTS, LENGTHS)):
+        own, cut = np.s_[item : item + 1], {name: value for name, value in options.items() if name != "num_splits"}
+        if "bias" in cut:
+            cut["bias"] = cut["bias"][..., keys]
+        assert_forward(output[own], lse[own], q[own], k[own, :, keys], v[own, :, keys], **cut)
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_a_left_padded_prompt_fills_an_empty_cache(device, page_size):
+    q, k, v, _ = inputs("bfloat16", 3, 2, 2, 32, 32, 128)
+    starts, lengths = np.array([0, 19, 32], np.int32), np.zeros(3, np.int32)
+    *expected, table = paged(k, v, lengths + 32, page_size) if page_size else (k, v, None)
+    caches = put([np.full_like(cache, np.nan) for cache in expected], device)
+    extras = put({"k_new": k, "v_new": v, "block_table": table, "cache_starts": starts}, device)
+    output = get(flash_attention_decode(put(q, device), *caches, put(lengths, device), causal=True, **extras))
+    for item, start in enumerate(starts):
+        own = np.s_[item : item + 1]
+        assert_forward(output[own], None, q[own], k[own, :, start:], v[own, :, start:], causal=True)
+    for cache, full in zip(get(caches), expected, strict=True):
+        assert_same_bits(cache, full)
+
+
 def test_one_query_on_many_keys_needs_no_cache(device):
     q, k, v, _ = inputs("bfloat16", 1, 8, 2, 1, 3000, 128)
     assert_forward(*on(device, flash_attention, q, k, v, return_lse=True), q, k, v)
@@ -113,6 +144,21 @@ def test_lengths_and_pages_out_of_range_raise_on_the_host(lengths, page, message
     table = np.array([[0, 3], [2, page]])
     with pytest.raises(ValueError, match=message):
         flash_attention_decode(q, cache, cache, np.array(lengths), block_table=table, k_new=fresh, v_new=fresh)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("starts", "message"),
+    [
+        ([0, -1], r"cache_starts is \[ 0 -1\]"),
+        ([5, 0], r"with its new keys, \[4 5\]"),
+        ([0], r"must have shape \(2,\)"),
+    ],
+)
+def test_starts_out_of_range_raise_on_the_host(starts, message):
+    q, cache = normal(0, 2, 1, 1, 8), np.zeros((2, 1, 8, 8), np.float32)
+    with pytest.raises(ValueError, match=message):
+        flash_attention_decode(q, cache, cache, np.array([3, 4]), cache_starts=np.array(starts), k_new=q, v_new=q)
     assert not cache.any()
 
 

@@ -1,4 +1,4 @@
-"""What only a GPU has: graphs, streams, its memory, and indices that the host never sees."""
+"""What only a GPU has: graphs, streams and its memory."""
 
 import numpy as np
 import pytest
@@ -102,37 +102,3 @@ def test_128k_tokens_need_only_linear_memory():
     extra = {(row["pass"], row["length"]): row["allsum"] * 1e6 for row in gpu_memory(torch)}
     assert extra["forward", 1 << 17] == pytest.approx(8 * 4 << 17)  # lse
     assert extra["backward", 1 << 17] == pytest.approx(2 * extra["backward", 1 << 16], rel=0.01)
-
-
-def guarded(array):
-    """`array` on the GPU between NaN as long as itself, and a check that those were not written."""
-    whole = put(np.concatenate([np.full_like(array, np.nan), array, np.full_like(array, np.nan)]), "cuda")
-    count = len(array)
-    return whole[count:-count], lambda: np.isnan(np.delete(get(whole), np.s_[count:-count], 0)).all()
-
-
-@pytest.mark.parametrize(
-    "wrong", [[0, 250, 100, 200], [-50, 10, 20, 30], [0, 100, 230, 2**31 - 1], [0, -(2**40), 2**40, 5]]
-)
-@every_gpu_family
-def test_offsets_out_of_range_touch_nothing_outside(device, wrong):
-    shapes = [(200, heads, 128) for heads in (4, 2, 2, 4, 4, 4, 2, 2)]
-    arrays, checks = zip(*(guarded(normal(0, *shape, dtype="bfloat16")) for shape in shapes), strict=True)
-    offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), put(np.array(wrong), "cuda"))
-    lse = put(np.zeros((4, 200), np.float32), "cuda")
-    flash_attention_varlen(*arrays[:3], **offsets, return_lse=True, out=(arrays[4], lse))
-    assert not np.isnan(get(arrays[4])).any()  # as it would be, had a guard been read
-    flash_attention_backward(arrays[3], *arrays[:3], **offsets, output=arrays[4], lse=lse, out=arrays[5:])
-    assert all(check() for check in checks)
-
-
-@pytest.mark.parametrize("lengths", [[-5, 64], [2**31 - 1, 70], [31, 47]])
-@pytest.mark.parametrize("table", [None, [[0, -1, 8, 2], [9, 2**31 - 1, -(2**31), 3]]])
-def test_lengths_and_pages_out_of_range_touch_nothing_outside(lengths, table):
-    shape = (2, 2, 64, 128) if table is None else (8, 2, 16, 128)
-    caches, checks = zip(*(guarded(normal(seed, *shape, dtype="bfloat16")) for seed in (0, 1)), strict=True)
-    q, fresh, _, _ = put(inputs("bfloat16", 2, 8, 2, 3, 3, 128), "cuda")
-    lengths, table = put((np.array(lengths, np.int32), table and np.array(table, np.int32)), "cuda")
-    output = flash_attention_decode(q, *caches, lengths, block_table=table, k_new=fresh, v_new=fresh)
-    assert not np.isnan(get(output)).any()
-    assert all(check() for check in checks)

@@ -155,9 +155,9 @@ template <class O> DEVICE void differentiate(const BackwardCall& given) {
   memory.key_ring().wait_until_full();
   if constexpr (kSharesKeys) sum_over_shared_keys<O>(call, steps, dk, dv);
   else sum_over_own_keys<O>(call, steps, dk, dv);
-  dk.each([&](float& value, int, int) { value *= call.scale; });
 
   const Work work = memory.work();
+  scale_key_gradients<O>(dk, dv, call, work.sequence);
   const int first = work.first + 16 * computing_warp() % O::kKeys;
   const int column = kSharesKeys ? computing_warp() / 4 * kColumns : 0;
   if constexpr (sizeof(typename O::GradK::Element) == 4) {

@@ -31,7 +31,8 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     if (!uniform(work.exists)) return false;
     tiles = key_tiles<O>(work);
     tiles = {uniform(tiles.begin), uniform(tiles.end)};
-    softmax = {score_scale<O>(call, work.sequence.batch, work.head / call.group)};
+    const bool is_broken = O::kPacked && work.sequence.is_broken;
+    softmax = {score_scale<O>(call, work.sequence.batch, work.head / call.group), is_broken};
     return true;
   };
   auto start_scores = [&] {
