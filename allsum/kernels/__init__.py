@@ -12,8 +12,8 @@ from allsum.kernels.attention.functions import (
     flash_attention_quantum,
     flash_attention_varlen,
 )
+from allsum.kernels.attention.inspection import FmhaProblem
 from allsum.kernels.attention.merge import merge_attention, online_softmax
-from allsum.kernels.attention.problem import FmhaProblem
 from allsum.kernels.attention.variants import quantize_rows
 from allsum.kernels.elementwise import add, mul, scale, silu, silu_backward, swiglu, swiglu_backward
 from allsum.kernels.matmul import gemm, gemm_batched, linear

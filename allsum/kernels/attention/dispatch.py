@@ -9,7 +9,7 @@ from allsum.kernels.attention import portable, tiling
 from allsum.kernels.attention.hopper import family as hopper
 from allsum.kernels.attention.invocation import Invocation
 from allsum.kernels.attention.launches import Launches
-from allsum.kernels.attention.problem import FmhaProblem, find_fault
+from allsum.kernels.attention.problem import Problem, find_fault
 from allsum.kernels.attention.program import Program
 from allsum.kernels.attention.variants import add_neuromorphic, add_variant_inputs
 
@@ -18,23 +18,23 @@ from allsum.kernels.attention.variants import add_neuromorphic, add_variant_inpu
 class Family:
     name: str
     summary: str
-    obstacle: Callable[[FmhaProblem], str | None]  # why it cannot run a valid problem
+    obstacle: Callable[[Problem], str | None]  # why it cannot run a valid problem
     add: Callable[[Launches], None] | None  # None on the CPU
 
 
-def _needs_tensor_cores(problem: FmhaProblem) -> str | None:
+def _needs_tensor_cores(problem: Problem) -> str | None:
     return None if tiling.capability(problem.arch) >= 80 else f"it needs sm_80 or later, and arch is {problem.arch}"
 
 
-def _forward_obstacle(problem: FmhaProblem) -> str | None:
+def _forward_obstacle(problem: Problem) -> str | None:
     return "it is a forward kernel" if problem.family == "bwd" else _needs_tensor_cores(problem)
 
 
-def _backward_obstacle(problem: FmhaProblem) -> str | None:
+def _backward_obstacle(problem: Problem) -> str | None:
     return "it is a backward kernel" if problem.family != "bwd" else _needs_tensor_cores(problem)
 
 
-def _decode_obstacle(problem: FmhaProblem) -> str | None:
+def _decode_obstacle(problem: Problem) -> str | None:
     if (obstacle := _forward_obstacle(problem)) or tiling.is_decode_shaped(problem):
         return obstacle
     if problem.group_mode:
@@ -42,7 +42,7 @@ def _decode_obstacle(problem: FmhaProblem) -> str | None:
     return f"it takes {tiling.DECODE_ROWS} queries for each head of keys, not {tiling.rows_per_key_head(problem)}"
 
 
-def _cpu_obstacle(problem: FmhaProblem) -> str | None:
+def _cpu_obstacle(problem: Problem) -> str | None:
     return None if problem.arch == "cpu" else f"it needs host arrays, and arch is {problem.arch}"
 
 
@@ -71,13 +71,13 @@ FAMILIES: tuple[Family, ...] = (
 )
 
 
-def choose(problem: FmhaProblem) -> Family | None:
+def choose(problem: Problem) -> Family | None:
     return next((family for family in FAMILIES if not family.obstacle(problem)), None)
 
 
-def explain(problem: FmhaProblem) -> str:
+def explain(problem: Problem) -> str:
     """Text that names the kernel that would run `problem`, and says why each other one would not."""
-    if not isinstance(problem, FmhaProblem):
+    if not isinstance(problem, Problem):
         raise TypeError(f"problem is a {type(problem).__name__}; expected an FmhaProblem")
     if fault := find_fault(problem):
         return f"{problem}\nno kernel runs it, because {fault}"
@@ -105,7 +105,7 @@ def plan_on_gpu(invocation: Invocation) -> Program:
     return launches.program
 
 
-def _add_kernels(launches: Launches, problem: FmhaProblem) -> None:
+def _add_kernels(launches: Launches, problem: Problem) -> None:
     family = choose(problem)
     if not family or not family.add:
         raise AllsumError(explain(problem))

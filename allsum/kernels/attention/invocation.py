@@ -1,15 +1,15 @@
-"""Checks the arrays of a call against each other and against its options, and describes it as an `FmhaProblem`."""
+"""Checks the arrays of a call against each other and against its options, and describes it as a `Problem`."""
 
 import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig, resolve_config
-from allsum.kernels.attention.problem import MOST_HEAD_DIM, MOST_SPLITS, FmhaProblem
+from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig
+from allsum.kernels.attention.problem import MOST_HEAD_DIM, MOST_SPLITS, Problem
 from allsum.kernels.attention.tiling import automatic_splits
 from allsum.kernels.operands import FLOATS, INTEGERS, NOT_NEGATIVE, VECTOR_BYTES, Operand, Range, Result, require_dtype
-from allsum.runtime.arrays import Array, view
+from allsum.runtime.arrays import Array
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, NUMBERS, UINT64, DType
 from allsum.runtime.libraries import Shape
@@ -20,10 +20,6 @@ SCALES = ("q_scale", "k_scale", "v_scale")
 
 _DATA_TYPES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32", **dict.fromkeys(FLOAT8S, "fp8")}
 _ROW_ARRAYS = ("q", "k", "v", "output", "grad_out", "dq", "dk", "dv")
-_OPTIONAL_ARRAYS = (
-    *("bias", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "grad_out", "output", "lse"),
-    *("cache_lengths", "cache_starts", "block_table", "k_new", "v_new"),
-)
 _TYPICAL_MULTIPROCESSORS = 128  # for a problem that names an architecture and no GPU
 
 _SEED = Range("an integer of 64 bits, or a 0-d array of one", lambda seed: -(2**63) <= seed < 2**64, whole=True)
@@ -206,11 +202,11 @@ class Invocation:
             self._require_array(name, (dtype,), shape)
         self._require_array("lse", (FLOAT32,), self.lse_result[0])
 
-    def _describe(self, arch: str) -> FmhaProblem:
+    def _describe(self, arch: str) -> Problem:
         request, config, operands = self.request, self.config, self.operands
         sequences = max(self.batch, 1) if self.packed else 1
         v = operands["v"]
-        problem = FmhaProblem(
+        problem = Problem(
             family=request.family,
             arch=arch,
             data_type=_DATA_TYPES[operands["q"].dtype],
@@ -238,21 +234,3 @@ class Invocation:
         )
         splits = request.num_splits or automatic_splits(problem, self.multiprocessors)
         return dataclasses.replace(problem, num_splits=splits)
-
-
-def describe_arguments(
-    q: Array, k: Array, v: Array, config: FlashAttentionConfig | None, arch: str | None, options: dict[str, Any]
-) -> Invocation:
-    """The invocation that the keywords of any attention function stand for."""
-    arrays = {"q": q, "k": k, "v": v} | {name: options.pop(name, None) for name in _OPTIONAL_ARRAYS}
-    seed, descale = options.pop("seed", None), options.pop("descale", None)
-    split_numbers(seed, descale, arrays)
-    views = {name: view(array, name) for name, array in arrays.items() if array is not None or name in ("q", "k", "v")}
-    operands = {name: Operand(name, layout, pointer % VECTOR_BYTES) for name, (pointer, layout) in views.items()}
-    num_splits = check_splits(options.pop("num_splits", None))
-    decodes = num_splits or "cache_lengths" in operands or "block_table" in operands
-    return_lse, deterministic = (bool(options.pop(name, False)) for name in ("return_lse", "deterministic"))
-    family = "bwd" if "grad_out" in operands else "fwd_splitkv" if decodes else "fwd"
-    config = resolve_config(config, options)
-    request = Request(family, config, return_lse, seed is not None, descale is not None, deterministic, num_splits)
-    return Invocation(request, operands, arch)

@@ -2,10 +2,8 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
 
 from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig, Window
-from allsum.runtime.arrays import Array
 
 MOST_HEAD_DIM = 256
 MOST_SPLITS = 256
@@ -30,7 +28,7 @@ _LIMITS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class FmhaProblem:
+class Problem:
     """Describes a fused multi-head attention call. Building one checks nothing; `is_valid` does.
 
     In `group_mode` (packed batches) the lengths are means, rounded up, since the real ones stay on the device.
@@ -63,25 +61,6 @@ class FmhaProblem:
     aligned: bool = True  # every row of every operand is contiguous, and starts and ends on a multiple of 16 bytes
     positive_strides: bool = True  # no axis of those operands is reversed or broadcast
 
-    @classmethod
-    def from_invocation(
-        cls,
-        q: Array,
-        k: Array,
-        v: Array,
-        config: FlashAttentionConfig | None = None,
-        *,
-        arch: str | None = None,
-        **options: Any,
-    ) -> "FmhaProblem":
-        """The problem of a call with these arguments, on `arch` or else on the device of `q`.
-
-        `cache_lengths`, `block_table` or `num_splits` make it a decode, and `grad_out` a backward pass.
-        """
-        from allsum.kernels.attention.invocation import describe_arguments  # which imports this module
-
-        return describe_arguments(q, k, v, config, arch, options).problem
-
     def is_valid(self) -> bool:
         return find_fault(self) is None
 
@@ -97,7 +76,7 @@ class FmhaProblem:
         )
 
 
-def find_fault(problem: FmhaProblem) -> str | None:
+def find_fault(problem: Problem) -> str | None:
     """Why no device could run `problem`, whatever its fields hold."""
     for name, choices in _CHOICES.items():
         value = getattr(problem, name)

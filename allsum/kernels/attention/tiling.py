@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from allsum.kernels.attention.config import FlashAttentionConfig
-from allsum.kernels.attention.problem import MOST_SPLITS, FmhaProblem
+from allsum.kernels.attention.problem import MOST_SPLITS, Problem
 
 DECODE_ROWS = 64  # up to this many queries for each head of keys, reading the keys is most of the time
 
@@ -48,11 +48,11 @@ def capability(arch: str) -> int:
     return int(match[1]) if match else 0
 
 
-def shared_limit(problem: FmhaProblem) -> int:
+def shared_limit(problem: Problem) -> int:
     return _SHARED_KIB.get(capability(problem.arch), _LEAST_SHARED_KIB) << 10
 
 
-def element_bytes(problem: FmhaProblem) -> int:
+def element_bytes(problem: Problem) -> int:
     """In shared memory, where float8 is widened."""
     return 4 if problem.data_type == "fp32" else 2
 
@@ -67,26 +67,26 @@ def columns(dim: int) -> int:
     return divide_up(dim, step) * step
 
 
-def _row_bytes(problem: FmhaProblem, *widths: int) -> int:
+def _row_bytes(problem: Problem, *widths: int) -> int:
     return sum(width * element_bytes(problem) + 16 for width in widths)
 
 
-def _pair_bytes(problem: FmhaProblem) -> int:
+def _pair_bytes(problem: Problem) -> int:
     """A key with its value, or a query with its output's gradient."""
     return _row_bytes(problem, columns(problem.hdim_q), columns(problem.hdim_v))
 
 
-def forward_shared_bytes(problem: FmhaProblem, tiles: Tiles) -> int:
+def forward_shared_bytes(problem: Problem, tiles: Tiles) -> int:
     queries = tiles.queries * _row_bytes(problem, columns(problem.hdim_q))
     return queries + tiles.stages * tiles.keys * _pair_bytes(problem)
 
 
-def key_gradient_shared_bytes(problem: FmhaProblem, tiles: Tiles) -> int:
+def key_gradient_shared_bytes(problem: Problem, tiles: Tiles) -> int:
     scores = tiles.queries * _row_bytes(problem, tiles.keys, tiles.keys)
     return (tiles.keys + tiles.stages * tiles.queries) * _pair_bytes(problem) + scores
 
 
-def query_gradient_shared_bytes(problem: FmhaProblem, tiles: Tiles) -> int:
+def query_gradient_shared_bytes(problem: Problem, tiles: Tiles) -> int:
     return (tiles.queries + tiles.stages * tiles.keys) * _pair_bytes(problem)
 
 
@@ -95,12 +95,12 @@ def _side(wanted: int, most: int = _LARGEST) -> int:
     return max(_SMALLEST, min(1 << (wanted - 1).bit_length(), most))
 
 
-def _default(table: dict[int, dict[int, Tiles]], problem: FmhaProblem) -> Tiles:
+def _default(table: dict[int, dict[int, Tiles]], problem: Problem) -> Tiles:
     widest = max(problem.hdim_q, problem.hdim_v)
     return next(tiles for width, tiles in table[element_bytes(problem)].items() if widest <= width)
 
 
-def _shrink(problem: FmhaProblem, tiles: Tiles, shared_bytes: Callable[[FmhaProblem, Tiles], int]) -> Tiles:
+def _shrink(problem: Problem, tiles: Tiles, shared_bytes: Callable[[Problem, Tiles], int]) -> Tiles:
     """Halve the longer side until the tiles fit in shared memory, and only then give up stages."""
     while shared_bytes(problem, tiles) > shared_limit(problem):
         if tiles.keys > _SMALLEST and 2 * tiles.keys >= tiles.queries:
@@ -112,24 +112,24 @@ def _shrink(problem: FmhaProblem, tiles: Tiles, shared_bytes: Callable[[FmhaProb
     return tiles
 
 
-def _is_light(problem: FmhaProblem) -> bool:
+def _is_light(problem: Problem) -> bool:
     """Whether no option needs registers beside those of the plain kernel."""
     heavy = problem.bias_type == "elementwise" or problem.has_dropout or problem.quant_scale or problem.use_paged_kv
     return problem.aligned and problem.data_type != "fp8" and not heavy
 
 
-def rows_per_key_head(problem: FmhaProblem) -> int:
+def rows_per_key_head(problem: Problem) -> int:
     return problem.seqlen_q * (problem.nhead_q // problem.nhead_k)
 
 
-def decode_tiles(problem: FmhaProblem, config: FlashAttentionConfig | None = None) -> Tiles:
+def decode_tiles(problem: Problem, config: FlashAttentionConfig | None = None) -> Tiles:
     rows = _side(rows_per_key_head(problem), DECODE_ROWS)
     stage_keys = _DECODE_STAGE_BYTES // ((problem.hdim_q + problem.hdim_v) * element_bytes(problem))
     keys = _side((config and config.block_size_kv) or stage_keys, 64)
     return _shrink(problem, Tiles(rows, keys, rows // 16, _DECODE_STAGES), forward_shared_bytes)
 
 
-def forward_tiles(problem: FmhaProblem, config: FlashAttentionConfig, multiprocessors: int) -> Tiles:
+def forward_tiles(problem: Problem, config: FlashAttentionConfig, multiprocessors: int) -> Tiles:
     tiles = _default(_FORWARD, problem)
     rows_per_warp = tiles.queries // tiles.warps
     blocks = problem.batch * problem.nhead_q * divide_up(problem.seqlen_q, tiles.queries) * problem.num_splits
@@ -145,7 +145,7 @@ def forward_tiles(problem: FmhaProblem, config: FlashAttentionConfig, multiproce
     return _shrink(problem, dataclasses.replace(tiles, warps=warps), forward_shared_bytes)
 
 
-def key_gradient_tiles(problem: FmhaProblem, config: FlashAttentionConfig) -> Tiles:
+def key_gradient_tiles(problem: Problem, config: FlashAttentionConfig) -> Tiles:
     tiles = _default(_BACKWARD, problem)
     queries = _side(config.block_size_q or tiles.queries, tiles.queries)
     keys = _side(config.block_size_kv or tiles.keys, tiles.keys)
@@ -157,16 +157,16 @@ def key_gradient_tiles(problem: FmhaProblem, config: FlashAttentionConfig) -> Ti
     return dataclasses.replace(_shrink(problem, tiles, key_gradient_shared_bytes), warps=warps)
 
 
-def query_gradient_tiles(problem: FmhaProblem) -> Tiles:
+def query_gradient_tiles(problem: Problem) -> Tiles:
     keys = 64 if max(problem.hdim_q, problem.hdim_v) * element_bytes(problem) <= 256 else 32
     return _shrink(problem, Tiles(64, keys, 4), query_gradient_shared_bytes)
 
 
-def is_decode_shaped(problem: FmhaProblem) -> bool:
+def is_decode_shaped(problem: Problem) -> bool:
     return problem.family != "bwd" and not problem.group_mode and rows_per_key_head(problem) <= DECODE_ROWS
 
 
-def automatic_splits(problem: FmhaProblem, multiprocessors: int) -> int:
+def automatic_splits(problem: Problem, multiprocessors: int) -> int:
     """How many blocks share the keys of each tile of queries: as many as fill whole waves of the GPU."""
     if not capability(problem.arch) or not problem.batch * problem.seqlen_q:
         return 1
@@ -185,7 +185,7 @@ def automatic_splits(problem: FmhaProblem, multiprocessors: int) -> int:
     return max(1, min(waves * slots // blocks, keys // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
 
 
-def key_gradient_splits(problem: FmhaProblem, tile_queries: int, tile_keys: int, multiprocessors: int) -> int:
+def key_gradient_splits(problem: Problem, tile_queries: int, tile_keys: int, multiprocessors: int) -> int:
     """With few keys or few heads of them, several blocks share the queries that see each tile."""
     blocks = max(problem.batch * problem.nhead_k * divide_up(problem.seqlen_k, tile_keys), 1)
     fewest_steps = 8  # that pay for loading the keys again and for writing one more part

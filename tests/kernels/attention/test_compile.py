@@ -8,7 +8,8 @@ import pytest
 
 from allsum.kernels.attention.dispatch import plan_on_gpu
 from allsum.kernels.attention.functions import portable_only
-from allsum.kernels.attention.invocation import Invocation, describe_arguments
+from allsum.kernels.attention.inspection import describe_arguments
+from allsum.kernels.attention.invocation import Invocation
 from allsum.kernels.operands import Operand, contiguous_layout
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.dtypes import resolve_dtype

@@ -5,7 +5,7 @@ import pytest
 
 from allsum.kernels import flash_attention, flash_attention_backward, flash_attention_decode, flash_attention_varlen
 from allsum.runtime.libraries import import_cupy
-from tests.kernels.attention.helpers import assert_forward, assert_gradients, every_gpu_family, get, inputs, normal, put
+from tests.kernels.attention.helpers import assert_forward, assert_gradients, every_gpu_family, get, inputs, put
 
 pytestmark = pytest.mark.gpus(1)
 

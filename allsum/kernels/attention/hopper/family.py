@@ -6,7 +6,7 @@ from allsum.kernels.attention.hopper import tiling
 from allsum.kernels.attention.hopper.tensor_map import tensor_map
 from allsum.kernels.attention.launches import Launches, Schedule
 from allsum.kernels.attention.portable import Backward
-from allsum.kernels.attention.problem import FmhaProblem
+from allsum.kernels.attention.problem import Problem
 from allsum.kernels.attention.program import Piece, Placed, Step, kernel_source
 from allsum.kernels.attention.tiling import capability, divide_up
 
@@ -16,7 +16,7 @@ _PACKED_KEY_HEADS = 16  # that are worked on together: more spread the work bett
 _NARROWEST = 33  # below this, most of each 64-column panel would be padding
 
 
-def obstacle(problem: FmhaProblem) -> str | None:
+def obstacle(problem: Problem) -> str | None:
     """Why neither pass can run `problem`."""
     needs = {
         f"it needs sm_90, and arch is {problem.arch}": capability(problem.arch) == 90,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from allsum.kernels.attention.hopper.tensor_map import PANEL_BYTES
-from allsum.kernels.attention.problem import FmhaProblem
+from allsum.kernels.attention.problem import Problem
 from allsum.kernels.attention.tiling import columns, divide_up
 
 GROUP_ROWS = 64
@@ -47,11 +47,11 @@ _FLOAT8_PRODUCTS = {
 _BACKWARD = {64: BackwardTiles(128, 128), 128: BackwardTiles(64, 128), 256: BackwardTiles(64, 64, 2)}
 
 
-def width(problem: FmhaProblem) -> int:
+def width(problem: Problem) -> int:
     return next(most for most in (64, 128, 256) if max(problem.hdim_q, problem.hdim_v) <= most)
 
 
-def forward_tiles(problem: FmhaProblem) -> ForwardTiles:
+def forward_tiles(problem: Problem) -> ForwardTiles:
     if problem.data_type == "fp8":
         return (_FLOAT8_PRODUCTS if problem.float8_products else _WIDENING)[width(problem)]
     seen_keys = problem.seqlen_k if problem.mask_type == "none" else problem.seqlen_k - problem.seqlen_q // 2
@@ -59,11 +59,11 @@ def forward_tiles(problem: FmhaProblem) -> ForwardTiles:
     return _LONG_128 if width(problem) == 128 and is_long else _FORWARD[width(problem)]
 
 
-def backward_tiles(problem: FmhaProblem) -> BackwardTiles:
+def backward_tiles(problem: Problem) -> BackwardTiles:
     return _BACKWARD[width(problem)]
 
 
-def forward_columns(problem: FmhaProblem) -> tuple[int, int]:
+def forward_columns(problem: Problem) -> tuple[int, int]:
     """Of keys and of values. A product is 32 bytes deep."""
     step = 32 if problem.float8_products else 16
     return divide_up(columns(problem.hdim_q), step) * step, columns(problem.hdim_v)
@@ -73,7 +73,7 @@ def _row_bytes(count: int, itemsize: int = 2) -> int:
     return PANEL_BYTES * divide_up(count * itemsize, PANEL_BYTES)
 
 
-def forward_shared_bytes(problem: FmhaProblem, tiles: ForwardTiles) -> int:
+def forward_shared_bytes(problem: Problem, tiles: ForwardTiles) -> int:
     (key_columns, value_columns), itemsize = forward_columns(problem), 1 if problem.float8_products else 2
     key, outbox = _row_bytes(key_columns, itemsize), _row_bytes(min(value_columns, 128))
     raw = tiles.keys * _row_bytes(value_columns, itemsize)
@@ -82,7 +82,7 @@ def forward_shared_bytes(problem: FmhaProblem, tiles: ForwardTiles) -> int:
     return tiles.queries * (key + outbox) + streams + _CONTROL_BYTES
 
 
-def backward_shared_bytes(problem: FmhaProblem, tiles: BackwardTiles) -> int:
+def backward_shared_bytes(problem: Problem, tiles: BackwardTiles) -> int:
     pair = 2 * _row_bytes(width(problem))
     scores = (4 if tiles.keys == GROUP_ROWS else 2) * tiles.keys * _row_bytes(tiles.queries)
     return tiles.keys * pair + tiles.stages * tiles.queries * (pair + 8) + scores + _CONTROL_BYTES
