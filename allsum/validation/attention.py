@@ -51,6 +51,7 @@ def reference_attention(
     softcap: float | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     dropout_p: float = 0.0,
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
@@ -89,12 +90,16 @@ def reference_attention(
     if alibi_slopes is not None:
         scores = scores - _float64(alibi_slopes, "alibi_slopes")[..., None, None] * np.abs(ahead)
     scores = np.where(visible, scores, -np.inf)
+    if sinks is not None:
+        if (sinks := _float64(sinks, "sinks")).shape != q.shape[1:2]:
+            raise ValueError(f"sinks has shape {sinks.shape}; expected {q.shape[1:2]}, since q has shape {q.shape}")
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], axis=-1)
 
     peaks = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     blind = peaks == -np.inf
     weights = np.exp(scores - np.where(blind, 0, peaks))
     totals = np.where(blind, 1, weights.sum(axis=-1, keepdims=True))
-    weights /= totals
+    weights = weights[..., :keys] / totals
     if dropout_p:
         weights *= _kept(weights.shape, dropout_p, int(seed)) / (1 - dropout_p)  # type: ignore[arg-type]
     output = weights @ v

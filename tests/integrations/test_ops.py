@@ -32,6 +32,12 @@ def plain_varlen(*packed):
     return torch.cat([plain_attention(*each) for each in sequences], 2)[0].transpose(0, 1)
 
 
+def plain_sinks(q, k, v, sinks):
+    """A sink is one more key, whose bias is its score and whose value is zero."""
+    bias = functional.pad(sinks[:, None, None], (k.shape[2], 0))
+    return plain_attention(q, *(functional.pad(x, (0, 0, 0, 1)) for x in (k, v)), bias=bias)
+
+
 # Ours, the formula, and the shapes of the operands.
 CASES = {
     "add": (ops.add, torch.add, [ROWS, ROWS]),
@@ -64,6 +70,11 @@ CASES = {
         lambda q, k, v: ops.flash_attention(q, k, v, causal=True, window=(3, None)),
         lambda q, k, v: plain_attention(q, k, v, band(9, 9, 3, 0, q.device)),
         [Q, KV, KV],
+    ),
+    "flash_attention with sinks": (
+        lambda q, k, v, sinks: ops.flash_attention(q, k, v, sinks=sinks),
+        plain_sinks,
+        [Q, KV, KV, (4,)],
     ),
     "flash_attention_varlen": (
         lambda q, k, v: ops.flash_attention_varlen(q, k, v, offsets(q), offsets(q)),
@@ -146,8 +157,16 @@ def test_ops_without_gradients(device):
 
 def test_decode_passes_opcheck(device):
     q, new = random(2, 4, 1, 64, device=device), random(2, 2, 1, 64, device=device)
-    caches, lengths = (random(*KV, device=device, seed=seed) for seed in range(2)), offsets(q)[:2]
-    check_ops(lambda: ops.flash_attention_decode(q, *caches, lengths, k_new=new, v_new=new))
+    caches, lengths = [random(*KV, device=device, seed=seed) for seed in range(2)], offsets(q)[:2]
+    options = {"k_new": new, "v_new": new, "cache_starts": lengths // 2, "sinks": random(4, device=device)}
+    check_ops(lambda: ops.flash_attention_decode(q, *caches, lengths, **options))
+    assert_equal(*(module.flash_attention_decode(q, *caches, lengths, **options) for module in (ops, kernels)))
+
+
+def test_sinks_may_have_the_dtype_of_a_model(device):
+    inputs = [x.detach().bfloat16().requires_grad_() for x in operands("flash_attention with sinks", device)]
+    actual = ops.flash_attention(*inputs[:3], sinks=inputs[3])
+    assert_same_with_gradients(actual, plain_sinks(*inputs), inputs, tolerance=0.03)
 
 
 def block(x, norm, projection, labels):

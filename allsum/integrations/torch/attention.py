@@ -15,12 +15,13 @@ Window = tuple[int | None, int | None]
 _FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 _ALIGNMENTS = {False: "", True: "bottom_right", "bottom_right": "bottom_right", "top_left": "top_left"}
 _OPEN = -1  # a side of a window, since a schema has no list of optional integers
-_TENSOR_ARGUMENTS = 8  # of `_attention`: from q to seed
+_TENSOR_ARGUMENTS = 9  # of `_attention`: from q to seed
 
 
 class _Options(NamedTuple):
     """The trailing arguments of every op here."""
 
+    sinks: Tensor | None
     bias: Tensor | None
     alibi_slopes: Tensor | None
     seed: Tensor | None
@@ -38,6 +39,7 @@ class _Options(NamedTuple):
 def _options(
     q: Tensor,
     *,
+    sinks: Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     seed: Tensor | int | None = None,
@@ -59,8 +61,10 @@ def _options(
         seed = torch.randint(2**63 - 1, (), device=q.device)  # so that it follows manual_seed, checkpoints and graphs
     elif isinstance(seed, int):
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=q.device)
+    if sinks is not None and sinks.is_floating_point():
+        sinks = sinks.float()  # a model keeps them in the dtype of its weights
     reach = [_OPEN if side is None else side for side in sides]
-    return _Options(bias, alibi_slopes, seed, _ALIGNMENTS[causal], softmax_scale, reach, softcap, dropout_p)
+    return _Options(sinks, bias, alibi_slopes, seed, _ALIGNMENTS[causal], softmax_scale, reach, softcap, dropout_p)
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -82,6 +86,7 @@ def _attention(
     v: Tensor,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
+    sinks: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
@@ -92,16 +97,16 @@ def _attention(
     dropout_p: float,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
-    keywords = _Options(bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords()
+    keywords = _Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords()
     keywords |= {"return_lse": True, "out": _results(q, k, v)}
     if cu_seqlens_q is None:
         return kernels.flash_attention(q, k, v, **keywords)
     return kernels.flash_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **keywords)
 
 
-def _gradients(grad_out: Tensor, output: Tensor, lse: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = inputs[:3]
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+def _gradients(grad_out: Tensor, output: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+    q, k, v, _, _, sinks = inputs[:6]
+    return [torch.empty_like(x) for x in (q, k, v, sinks) if x is not None]
 
 
 @op(_gradients)
@@ -114,6 +119,7 @@ def _attention_backward(
     v: Tensor,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
+    sinks: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
@@ -123,8 +129,8 @@ def _attention_backward(
     softcap: float | None,
     dropout_p: float,
     deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return kernels.flash_attention_backward(
+) -> list[Tensor]:
+    gradients = kernels.flash_attention_backward(
         grad_out if grad_out.stride(-1) == 1 else grad_out.contiguous(),  # that of a sum is one repeated element
         *(q, k, v),
         output=output,
@@ -132,9 +138,11 @@ def _attention_backward(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
-        out=_gradients(grad_out, output, lse, q, k, v),
-        **_Options(bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
+        return_dsinks=sinks is not None,
+        out=tuple(_gradients(grad_out, output, lse, q, k, v, cu_seqlens_q, cu_seqlens_k, sinks)),
+        **_Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
     )
+    return list(gradients)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
@@ -144,7 +152,8 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    grads = _attention_backward(grad_out, *ctx.saved_tensors, *ctx.numbers)
+    dq, dk, dv, *dsinks = _attention_backward(grad_out, *ctx.saved_tensors, *ctx.numbers)
+    grads = (dq, dk, dv, None, None, *dsinks)
     return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
 
 
@@ -162,6 +171,7 @@ def _attention_decode(
     block_table: Tensor | None,
     num_splits: int | None,
     cache_starts: Tensor | None,
+    sinks: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
@@ -180,14 +190,14 @@ def _attention_decode(
         num_splits=num_splits,
         return_lse=True,
         out=_results(q, k_cache, v_cache),
-        **_Options(bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
+        **_Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
     )
 
 
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, return_lse: bool = False, **options: Any
 ) -> Any:
-    """`allsum.kernels.flash_attention`, with gradients for `q`, `k` and `v`. Dropout draws a seed if it has none."""
+    """`allsum.kernels.flash_attention`, with gradients for `q`, `k`, `v` and `sinks`. Dropout draws a missing seed."""
     results = _attention(q, k, v, None, None, *_options(q, **options), deterministic)
     return results if return_lse else results[0]
 

@@ -1,5 +1,6 @@
 // The backward pass for sm_80 and later, with P the weights and dS = P * (dO V' - rowsum(dO * O)):
-//   prepare         each query's lse and rowsum(dO * O), and a zeroed float32 sum for dQ
+//   prepare         each query's lse and rowsum(dO * O), a zeroed float32 sum for dQ, and the parts of the sinks'
+//                   gradient
 //   key_gradients   a block keeps a tile of keys and streams queries past it: dV = P' dO, dK = dS' Q, and dS K is
 //                   added to the sum for dQ
 //   finish          rounds that sum
@@ -37,6 +38,19 @@ DEVICE void each_record(Accumulator<Rows, Columns>& piece, char* first_row, int 
   }
 }
 
+// The block sums its threads' shares of a sink's gradient into its own part. A merge adds the parts in a fixed order.
+template <class O> DEVICE void write_sink_gradient(const Call& call, const Work& work, float share) {
+  __shared__ float of_warps[O::kWarps];
+  share = sum_over<32>(share);
+  if (lane() == 0) of_warps[threadIdx.x / 32] = share;
+  sync_block();
+  if (threadIdx.x) return;
+  UNROLL for (int other = 1; other < O::kWarps; ++other) share += of_warps[other];
+  // With sections of one head, the blocks of a head are consecutive.
+  const int tiles = call.schedule.tiles, sequence = blockIdx.x / tiles / call.schedule.heads;
+  call.dsinks_parts.at<float>(0, work.head, 0, sequence * tiles + blockIdx.x % tiles) = share;
+}
+
 template <class O> __global__ __launch_bounds__(32 * O::kWarps) void prepare(const Call call) {
   using T = typename O::T;
   constexpr int kLanesPerRow = 8, kChunk = 16 / sizeof(T);
@@ -45,9 +59,14 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps) void prepare(con
   };
   wait_for_previous_kernel();
   const Work work = find_work<O, Axis::queries, O::kPaddedQueries>(call, blockIdx.x);
-  if (!work.exists) return;
+  if (!work.exists) {
+    if constexpr (O::kSinks) write_sink_gradient<O>(call, work, 0);
+    return;
+  }
   const Sequence& sequence = work.sequence;
   const QueryRows<O> rows{work.head, work.first};
+  const float sink = O::kSinks ? call.sinks.at<float>(0, work.head, 0) : 0;
+  float sink_gradient = 0;
 
   // Every load comes before the first store, which could otherwise alias it, so that all are in flight at once.
   constexpr int kRowsPerPass = 32 * O::kWarps / kLanesPerRow, kPasses = O::kPaddedQueries / kRowsPerPass;
@@ -70,7 +89,9 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps) void prepare(con
     if (lane() % kLanesPerRow) continue;
     statistics_of(call, sequence, rows, kLevel)[own_row(pass)] = level;
     statistics_of(call, sequence, rows, kDelta)[own_row(pass)] = delta;
+    if (O::kSinks && lses[pass] != -infinity()) sink_gradient -= expf(sink - lses[pass]) * delta;
   }
+  if constexpr (O::kSinks) write_sink_gradient<O>(call, work, sink_gradient);
   if (call.dq_sum.data) {
     auto* sum = reinterpret_cast<Words<4>*>(workspace_row<O>(call.dq_sum, sequence, work.head, work.first));
     for (int i = threadIdx.x; i < O::kPaddedQueries * O::kKeyColumns / 4; i += 32 * O::kWarps) sum[i] = {};

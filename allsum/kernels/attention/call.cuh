@@ -52,8 +52,8 @@ struct Schedule {
 
 // In step with launches.py.
 struct Call {
-  Tensor q, k, v, output, lse, bias, alibi_slopes, q_scale, k_scale, v_scale;
-  Tensor grad_out, dq, dk, dv, statistics, dq_sum;
+  Tensor q, k, v, output, lse, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale;
+  Tensor grad_out, dq, dk, dv, statistics, dq_sum, dsinks_parts;
   Tensor k_new, v_new;
   Integers cu_seqlens_q, cu_seqlens_k, cache_lengths, cache_starts, block_table, device_seed;
   Boundary* boundaries;  // null where one warp can hold them all
@@ -76,7 +76,7 @@ enum class Bias { none, additive, boolean };
 struct DefaultOptions {
   static constexpr Bias kBias = Bias::none;
   using BiasElement = float;
-  static constexpr bool kAlibi = false, kSoftcap = false, kDropout = false;
+  static constexpr bool kAlibi = false, kSoftcap = false, kDropout = false, kSinks = false;
   static constexpr bool kFidelity = false;     // a score is the log of its square, so that weights are squares
   static constexpr bool kDescale = false;      // the inputs are float8, with a scale for each head
   static constexpr bool kPlainScores = false;  // a score is a positive multiple of the product, and nothing more

@@ -182,6 +182,8 @@ class _Slab:
             if self.config.dropout_p:
                 np.copyto(weights, 0, where=self._dropped(rows, keys))
             output += self._product(weights, self.v[:, :, keys])
+        if "sinks" in self.arrays:
+            output *= softmax.weigh(self.arrays["sinks"][..., None, None].repeat(q.shape[2], axis=2))
         output *= softmax.normaliser() * self.keep_scale
         if "v_descale" in self.arrays:
             output *= self.arrays["v_descale"][..., None, None]
@@ -204,6 +206,8 @@ class _Slab:
                 output, lse = self._attend(q, rows)
             lse = np.where(lse == -np.inf, np.inf, lse)[..., None]
             delta = np.vecdot(grad, output)[..., None]
+            if "dsinks" in arrays:
+                arrays["dsinks"] -= (np.exp(arrays["sinks"][..., None, None] - lse) * delta).sum(axis=(2, 3))
             grad = grad * self.keep_scale
             dq = np.zeros_like(q)
             for keys in self._seen_keys(rows):

@@ -27,8 +27,7 @@ def _argument_name(request: Request, field: str) -> str:
 
 @functools.lru_cache(MOST_PLANS)
 def _operation(request: Request, inputs: tuple[str, ...]) -> Operation:
-    outputs = ("dq", "dk", "dv") if request.family == "bwd" else ("output", "lse")[: 1 + request.return_lse]
-    fields, names = inputs + outputs, [_argument_name(request, field) for field in inputs]
+    fields, names = inputs + request.outputs, [_argument_name(request, field) for field in inputs]
 
     def describe(*operands: Operand) -> Invocation:
         return Invocation(request, dict(zip(fields, operands, strict=False)))
@@ -44,7 +43,7 @@ def _operation(request: Request, inputs: tuple[str, ...]) -> Operation:
         invocation = describe(*(Operand(name, view(array, name)[1]) for name, array in arrays.items()))
         compute_on_host(invocation, arrays, Numbers(*arguments[len(fields) :]))
 
-    return Operation(names, check, on_gpu, on_host, outputs=len(outputs), apart=names)
+    return Operation(names, check, on_gpu, on_host, outputs=len(request.outputs), apart=names)
 
 
 @contextlib.contextmanager
@@ -74,12 +73,13 @@ def _run(
     deterministic: bool = False,
     num_splits: int | None = None,
     variant: str = "",
+    return_dsinks: bool = False,
 ) -> Any:
     numbers = split_numbers(seed, descale, arrays)
     config = resolve_config(config, options)
     flags = bool(return_lse), seed is not None, descale is not None, bool(deterministic)
     given = {name: array for name, array in arrays.items() if array is not None or name in _REQUIRED}
-    operation = _operation(Request(family, config, *flags, num_splits, variant), tuple(given))
+    operation = _operation(Request(family, config, *flags, num_splits, variant, bool(return_dsinks)), tuple(given))
     return operation(tuple(given.values()), numbers, out, stream)
 
 
@@ -91,6 +91,7 @@ def flash_attention(
     *,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
@@ -102,9 +103,10 @@ def flash_attention(
 
     `k` and `v` may have fewer heads than `q`, and `v` another `dim`. `options` override the fields of `config`.
     `bias` broadcasts to `[batch, heads, seq_q, seq_k]`; a bool array keeps where it is true. `descale` scales float8
-    inputs. With `return_lse`, the result is `(output, lse)`. A query that sees no key gives zeros and `-inf`.
+    inputs. `sinks` has a logit for each head, which joins each row's softmax with a value of zero. With `return_lse`,
+    the result is `(output, lse)`. A query that sees no key gives zeros, and an `lse` of `-inf` or of its sink.
     """
-    arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes}
+    arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
     return _run("fwd", arrays, config, options, out, stream, seed=seed, descale=descale, return_lse=return_lse)
 
 
@@ -123,20 +125,25 @@ def flash_attention_backward(
     deterministic: bool = False,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     seed: int | Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
-    out: tuple[Array, Array, Array] | None = None,
+    return_dsinks: bool = False,
+    out: tuple[Array, ...] | None = None,
     stream: Stream = None,
     **options: Any,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """`(dq, dk, dv)` for the forward call with the same options, packed if it has `cu_seqlens_q` and `cu_seqlens_k`.
 
     That call is repeated unless its `output` and `lse` are given. `deterministic` gives the same bits on every run.
+    With `return_dsinks`, the gradient of `sinks` is a fourth result.
     """
     arrays = {"q": q, "k": k, "v": v, "grad_out": grad_out, "output": output, "lse": lse, "bias": bias}
-    arrays |= {"alibi_slopes": alibi_slopes, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _run("bwd", arrays, config, options, out, stream, seed=seed, deterministic=deterministic)
+    arrays |= {"alibi_slopes": alibi_slopes, "sinks": sinks}
+    arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    flags: dict[str, Any] = {"deterministic": deterministic, "return_dsinks": return_dsinks}
+    return _run("bwd", arrays, config, options, out, stream, seed=seed, **flags)
 
 
 def flash_attention_varlen(
@@ -149,6 +156,7 @@ def flash_attention_varlen(
     *,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
@@ -162,7 +170,7 @@ def flash_attention_varlen(
     """
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; expected two arrays of offsets")
-    arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes}
+    arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
     arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     return _run("fwd", arrays, config, options, out, stream, seed=seed, descale=descale, return_lse=return_lse)
 
@@ -181,6 +189,7 @@ def flash_attention_decode(
     num_splits: int | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
@@ -195,7 +204,8 @@ def flash_attention_decode(
     at slot `cache_starts[i]`, if that is given, and earlier slots are never read.
     """
     arrays = {"q": q, "k": k_cache, "v": v_cache, "cache_lengths": cache_lengths, "block_table": block_table}
-    arrays |= {"cache_starts": cache_starts, "k_new": k_new, "v_new": v_new, "bias": bias, "alibi_slopes": alibi_slopes}
+    arrays |= {"cache_starts": cache_starts, "k_new": k_new, "v_new": v_new}
+    arrays |= {"bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
     extras: dict[str, Any] = {
         "seed": seed,
         "descale": descale,
@@ -211,6 +221,7 @@ def flash_attention_edge(
     v: Array | tuple[Array, Array],
     config: FlashAttentionConfig | None = None,
     *,
+    sinks: Array | None = None,
     out: Array | None = None,
     stream: Stream = None,
     **options: Any,
@@ -219,7 +230,7 @@ def flash_attention_edge(
 
     `k` and `v` are rounded that way first. To save the memory, keep only what `quantize_rows` returns, and pass that.
     """
-    arrays = {"q": q}
+    arrays = {"q": q, "sinks": sinks}
     for name, given in (("k", k), ("v", v)):
         arrays[name], arrays[f"{name}_scale"] = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     return _run("fwd", arrays, config, options, out, stream, variant="edge")

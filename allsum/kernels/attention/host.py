@@ -36,14 +36,19 @@ def compute_on_host(invocation: Invocation, arrays: dict[str, Host], numbers: Nu
         piece |= {name: option[items] for name, option in options.items()}
         heads = Heads(piece, invocation.config, invocation.scale, request.variant == "quantum")
         heads.backward() if request.family == "bwd" else heads.forward()
+    if "dsinks" in arrays:
+        arrays["dsinks"][...] = options["dsinks"].sum(axis=0)
 
 
 def _options_by_head(invocation: Invocation, arrays: dict[str, Host], numbers: Numbers) -> dict[str, Host]:
     """Each starts with axes of batch and heads."""
     batch, heads, key_heads = invocation.batch, invocation.heads, invocation.key_heads
     options = {name: arrays[name] for name in ("k_scale", "v_scale") if invocation.request.variant == "edge"}
-    if "alibi_slopes" in arrays:
-        options["alibi_slopes"] = np.broadcast_to(arrays["alibi_slopes"], (batch, heads))
+    for name in ("alibi_slopes", "sinks"):
+        if name in arrays:
+            options[name] = np.broadcast_to(arrays[name], (batch, heads))
+    if "dsinks" in arrays:
+        options["dsinks"] = np.zeros((batch, heads), np.float32)
     if invocation.config.dropout_p:
         seed = int(arrays["seed"]) % 2**64 if "seed" in arrays else numbers.seed
         options["streams"] = dropout_streams(seed, batch, heads)

@@ -37,6 +37,13 @@ class Request(NamedTuple):
     deterministic: bool = False
     num_splits: int | None = None
     variant: str = ""  # "edge", "quantum" or "neuromorphic"
+    return_dsinks: bool = False
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        if self.family == "bwd":
+            return ("dq", "dk", "dv", "dsinks")[: 3 + self.return_dsinks]
+        return ("output", "lse")[: 1 + self.return_lse]
 
 
 class Numbers(NamedTuple):
@@ -115,7 +122,7 @@ class Invocation:
     @property
     def results(self) -> list[Result]:
         if self.request.family == "bwd":
-            return [self.operands[name].result for name in "qkv"]
+            return [self.operands[name.removeprefix("d")].result for name in self.request.outputs]
         return [self.output_result, self.lse_result] if self.request.return_lse else [self.output_result]
 
     def _require(self, condition: object, fault: str, *names: str) -> None:
@@ -191,6 +198,8 @@ class Invocation:
         self._require_array("seed", (*INTEGERS, UINT64), ())
         self._require_array("bias", (BOOL, *FLOATS), (*self.lse_result[0], self.keys), broadcast=True)
         self._require_array("alibi_slopes", (FLOAT32,), (self.batch, self.heads), broadcast=True)
+        self._require_array("sinks", (FLOAT32,), (self.heads,))
+        self._require("sinks" in self.operands or not self.request.return_dsinks, "return_dsinks needs sinks")
         for name in SCALES:
             if self.request.variant == "edge":
                 self._require_array(name, (FLOAT32,), (self.batch, self.key_heads, self.keys))
@@ -223,6 +232,7 @@ class Invocation:
             has_lse=request.return_lse or request.family == "bwd",
             has_dropout=config.dropout_p > 0,
             has_soft_cap=config.softcap is not None,
+            has_sinks="sinks" in operands,
             group_mode=self.packed,
             v_rowmajor=v.layout.byte_strides[-1] == v.dtype.itemsize or self.value_dim == 1,
             quant_scale=request.has_descale or request.variant == "edge",

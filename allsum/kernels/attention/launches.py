@@ -11,8 +11,8 @@ from allsum.kernels.attention.tiling import columns, divide_up
 from allsum.runtime.dtypes import BOOL, FLOAT16, INT32
 
 _TENSORS = (
-    *("q", "k", "v", "output", "lse", "bias", "alibi_slopes", *SCALES),
-    *("grad_out", "dq", "dk", "dv", "statistics", "dq_sum", "k_new", "v_new"),
+    *("q", "k", "v", "output", "lse", "bias", "alibi_slopes", "sinks", *SCALES),
+    *("grad_out", "dq", "dk", "dv", "statistics", "dq_sum", "dsinks_parts", "k_new", "v_new"),
 )
 _INTEGERS = ("cu_seqlens_q", "cu_seqlens_k", "cache_lengths", "cache_starts", "block_table", "seed")
 _NUMBERS = Varying("Qff", lambda pointers, numbers: numbers)
@@ -44,6 +44,7 @@ class Launches:
         self.program = Program(operands["q"].layout, len(operands))
         self.row_axes, self.lse_axes = ("rhc", "hr") if invocation.packed else ("bhrc", "bhr")
         axes = {"lse": self.lse_axes, "bias": "bhrc", "alibi_slopes": "bh", "block_table": "rc"}
+        axes |= dict.fromkeys(("sinks", "dsinks"), "h")
         axes |= dict.fromkeys(SCALES, "bhr" if invocation.request.variant == "edge" else "bh")
         self.arrays = {
             name: Placed(slot, operand, axes.get(name, "r" if name in _INTEGERS else self.row_axes))
@@ -102,6 +103,10 @@ class Launches:
             "kValueColumns": columns(self.problem.hdim_v),
             "kPacked": self.problem.group_mode,
         }
+
+    def forward_options(self) -> dict[str, object]:
+        """The other passes find the sinks in the lse."""
+        return self.shape_options() | self.score_options() | {"kSinks": self.problem.has_sinks}
 
     def score_options(self) -> dict[str, object]:
         """Those of `DefaultOptions` that scores.cuh reads."""

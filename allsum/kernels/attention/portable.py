@@ -44,7 +44,7 @@ def _add_forward(launches: Launches, tiles: Tiles, heads_per_tile: int) -> None:
     if splits > 1:
         parts["output"] = program.workspace((splits, *invocation.output_result[0]), FLOAT32, "p" + launches.row_axes)
         parts["lse"] = program.workspace((splits, *invocation.lse_result[0]), FLOAT32, "p" + launches.lse_axes)
-    options = launches.shape_options() | launches.score_options() | launches.formats(Q="q") | cache
+    options = launches.forward_options() | launches.formats(Q="q") | cache
     options |= _tile_options(tiles) | {"kHeadsPerTile": heads_per_tile, "Output": (arrays | parts)["output"].cpp_format}
     options["kKeysReadOnce"] = tiling.is_decode_shaped(problem)
     schedule = launches.schedule(
@@ -72,6 +72,9 @@ class Backward:
         arrays["statistics"] = program.workspace((2, *rows), FLOAT32, "pbhr")
         if not self._deterministic:
             arrays["dq_sum"] = program.workspace((*rows, dq_columns), FLOAT32, "bhrc")
+        if "dsinks" in arrays:
+            count = self._by_queries.sequences * self._by_queries.tiles
+            arrays["dsinks_parts"] = program.workspace((count, problem.nhead_q), FLOAT32, "ph")
 
         splits = tiling.key_gradient_splits(problem, tile_queries, tile_keys, invocation.multiprocessors)
         row_bytes = (problem.hdim_q + problem.hdim_v) * tiling.element_bytes(problem) + 4 * problem.hdim_q
@@ -93,6 +96,7 @@ class Backward:
         launches = self._launches
         options = launches.formats(Output="output", GradOut="grad_out")
         options |= {"kWarps": _HELPER_WARPS, "kPlainScores": self.options["kPlainScores"]}
+        options["kSinks"] = "dsinks" in launches.arrays
         launches.program.steps += [
             self._over_queries("prepare", options, _HELPER_WARPS),
             key_gradients,
@@ -101,6 +105,8 @@ class Backward:
             if self._deterministic
             else self._over_queries("finish", launches.formats(GradQ="dq"), self._tile_queries // 16),
         ]
+        if dsinks := launches.arrays.get("dsinks"):
+            launches.program.steps.append(merge_step([launches.arrays["dsinks_parts"]], [], dsinks, None))
 
     def _over_queries(self, kernel: str, options: dict[str, object], warps: int) -> Step:
         source = kernel_source("backward.cuh", kernel, self._shape | options)

@@ -51,6 +51,7 @@ class Problem:
     has_lse: bool = False
     has_dropout: bool = False
     has_soft_cap: bool = False
+    has_sinks: bool = False
     group_mode: bool = False
     v_rowmajor: bool = True
     quant_scale: bool = False

@@ -88,7 +88,7 @@ def dropout_mask(shape, dropout_p, seed):
 
 
 def formula(dtype, q, k, v, grad_out, *, causal=False, window=None, softmax_scale=None, softcap=None, **options):
-    """The output and, by autograd, dq, dk and dv of the plain formula with every step rounded to `dtype`."""
+    """The output and, by autograd, the gradients of q, k, v and any sinks, with every step rounded to `dtype`."""
     import torch
 
     def tensor(array):
@@ -113,7 +113,11 @@ def formula(dtype, q, k, v, grad_out, *, causal=False, window=None, softmax_scal
         distances = abs(np.subtract.outer(np.arange(q.shape[2]) + diagonal, np.arange(k.shape[2])))
         scores = scores - tensor(slopes[..., None, None] * distances)
     blind = ~visible.any(-1, keepdim=True)
-    weights = scores.masked_fill(~visible, -torch.inf).masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    scores = scores.masked_fill(~visible, -torch.inf).masked_fill(blind, 0)
+    if (sinks := options.get("sinks")) is not None:
+        leaves.append(tensor(sinks).requires_grad_())
+        scores = torch.cat([scores, leaves[3][:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]].masked_fill(blind, 0)
     if chance := options.get("dropout_p"):
         weights = weights * tensor(dropout_mask(weights.shape, chance, options["seed"])) / (1 - chance)
     output = weights @ values

@@ -27,7 +27,7 @@ def plan(arch, dtype="bfloat16", dim=128, queries=4096, *, backward=False, varia
     call = describe_arguments(q, k, k, None, arch, options)
     results = {
         name: Operand(name, contiguous_layout(call.operands["q"].layout, *result))
-        for name, result in zip(("dq", "dk", "dv") if backward else ("output", "lse"), call.results, strict=False)
+        for name, result in zip(call.request.outputs, call.results, strict=True)
     }
     return plan_on_gpu(Invocation(call.request._replace(variant=variant), call.operands | results, arch)).steps
 
@@ -54,6 +54,7 @@ def test_the_portable_kernels_keep_everything_in_registers(arch, dim, backward):
 ON_HOPPER = {
     "forward": {"queries": 1024},
     "long": {},
+    "sinks": {"queries": 1024, "sinks": np.empty(16, "f4")},
     "backward": {"backward": True},
     "float8": {"dtype": "float8_e4m3fn"},
     "float8 products": {"dtype": "float8_e4m3fn", "float8_products": True},
@@ -77,6 +78,7 @@ def test_decode_keeps_everything_in_registers(arch):
 EVERY_OPTION = {
     "bias": np.empty(4096, bool),
     "alibi_slopes": np.empty(16, "f4"),
+    "sinks": np.empty(16, "f4"),
     "softcap": 9,
     "dropout_p": 0.1,
     "seed": 0,
@@ -87,6 +89,7 @@ OTHERS = {
         "dim": 13,
         "backward": True,
         "deterministic": True,
+        "return_dsinks": True,
         "block_size_kv": 16,
         **EVERY_OPTION,
     },
@@ -112,7 +115,7 @@ def test_the_check_of_many_offsets_compiles_cleanly():
         assert_tuned(compile_for_gpu(step.source, "sm_80"))
 
 
-@pytest.mark.parametrize("option", ["bias", "alibi_slopes", "softcap", "dropout_p"])
+@pytest.mark.parametrize("option", ["bias", "alibi_slopes", "sinks", "softcap", "dropout_p"])
 def test_an_option_that_is_off_is_not_compiled_in(option):
     small = {"dim": 16, "block_size_q": 16, "block_size_kv": 16, "seed": 0}
     (plain,), (loaded,) = plan("sm_80", **small), plan("sm_80", **small, **{option: EVERY_OPTION[option]})

@@ -62,7 +62,7 @@ def add_forward(launches: Launches) -> None:
     tiles = tiling.forward_tiles(problem)
     schedule = _forward_schedule(launches, tiles.queries)
     blocks = min(schedule.blocks, invocation.multiprocessors)
-    options = launches.shape_options() | launches.score_options() | _tile_options(tiles)
+    options = launches.forward_options() | _tile_options(tiles)
     options |= launches.formats(Q="q", K="k", V="v", Output="output")
     if problem.float8_products:
         options |= {"T": invocation.operands["q"].dtype, "kKeyColumns": tiling.forward_columns(problem)[0]}
