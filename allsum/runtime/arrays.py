@@ -1,6 +1,7 @@
 """One view of any array: its address and its `Layout`. Nothing below this knows which library made it."""
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,15 +10,18 @@ import numpy as np
 
 from allsum.runtime.devices import device_name, get_gpu, parse_device
 from allsum.runtime.dtypes import DType, resolve_dtype
+from allsum.runtime.foreign import adopt
 from allsum.runtime.layout import Layout, raw_elements
 from allsum.runtime.libraries import CUPY, NUMPY, PYTORCH, Library, Shape, cupy_dtype, import_cupy
+from allsum.runtime.plain import require_plain_subclass, require_plain_tensor
 from allsum.runtime.streams import Stream, handle_of
 
 Array: TypeAlias = Any
 View: TypeAlias = tuple[int, Layout]
 
 _MOST_LAYOUTS = 1 << 14  # bounds the memory of programs whose shapes never repeat
-_DLPACK_CUDA_DEVICES = (2, 13)  # device memory, managed memory
+# A tensor with no memory gives its offset for a pointer. Real memory seldom lies this low, so few calls pay to check.
+_LARGEST_OFFSET_BYTES = 1 << 40
 
 _layouts: dict[tuple[Any, ...], Layout] = {}
 _viewers: dict[type, Callable[[Any, str], View]] = {}
@@ -38,12 +42,13 @@ def view(array: Array, name: str) -> View:
 
 
 def _viewer_for(array: Array) -> Callable[[Any, str], View]:
+    """Only subclasses and foreign arrays are examined at every call for a meaning that their bytes lack."""
     if isinstance(array, np.ndarray):
-        return _view_numpy
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        return _view_torch
-    if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
-        return _view_cupy
+        return _view_numpy if type(array) is np.ndarray else functools.partial(_view_subclass, _view_numpy, np.ndarray)
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _view_torch if type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _view_torch_wrapper
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, base := cupy.ndarray):
+        return _view_cupy if type(array) is base else functools.partial(_view_subclass, _view_cupy, base)
     return _view_foreign
 
 
@@ -71,6 +76,16 @@ def _view_cupy(array: Any, name: str) -> View:
     return data.ptr, layout
 
 
+def _view_subclass(viewer: Callable[[Any, str], View], base: type, array: Any, name: str) -> View:
+    require_plain_subclass(array, name, base)
+    return viewer(array, name)
+
+
+def _view_torch_wrapper(tensor: Any, name: str) -> View:
+    require_plain_tensor(tensor, name)
+    return _view_torch(tensor, name)
+
+
 def _view_torch(tensor: Any, name: str) -> View:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
@@ -80,14 +95,17 @@ def _view_torch(tensor: Any, name: str) -> View:
         pointer = tensor.data_ptr()
         key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj() or tensor.is_neg())
     except RuntimeError as error:
+        require_plain_tensor(tensor, name)
         raise TypeError(f"{name} is not a dense tensor with memory of its own: {error}") from None
     layout = _layouts.get(key) or _intern(key, _torch_layout(tensor, name))
-    if not pointer and layout.size:
+    if pointer < _LARGEST_OFFSET_BYTES and layout.size and pointer in (0, tensor.storage_offset() * tensor.itemsize):
+        require_plain_tensor(tensor, name)
         raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own; expected a plain tensor")
     return pointer, layout
 
 
 def _torch_layout(tensor: Any, name: str) -> Layout:
+    require_plain_tensor(tensor, name)
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; expected the CPU or a CUDA GPU")
     if tensor.is_conj() or tensor.is_neg():
@@ -98,24 +116,12 @@ def _torch_layout(tensor: Any, name: str) -> Layout:
 
 
 def _view_foreign(array: Any, name: str) -> View:
-    pointer, layout = view(_adopt(array, name), name)
+    pointer, layout = view(adopt(array, name), name)
     if layout.gpu is not None and getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1]:
         key = (layout, "read-only")
         read_only = Layout(layout.shape, layout.byte_strides, layout.dtype, layout.gpu, CUPY, writable=False)
         layout = _layouts.get(key) or _intern(key, read_only)
     return pointer, layout
-
-
-def _adopt(array: Any, name: str) -> Array:
-    """Another producer's memory as a NumPy or CuPy array. CuPy orders it after the producer's stream."""
-    if isinstance(array, np.number | np.bool):
-        return np.frombuffer(array, array.dtype).reshape(())
-    if hasattr(array, "__dlpack_device__"):
-        on_gpu = array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
-        return import_cupy().from_dlpack(array) if on_gpu else np.from_dlpack(array)
-    if hasattr(array, "__cuda_array_interface__"):
-        return import_cupy().asarray(array)
-    raise TypeError(f"{name} is a {type(array).__name__}; expected a NumPy, CuPy, PyTorch or DLPack array")
 
 
 def new_array(like: Layout, shape: Shape, dtype: DType, stream: Stream = None) -> Array:
@@ -166,9 +172,10 @@ def to_device(x: Array, device: str) -> Array:
     if gpu is not None:
         get_gpu(gpu)
     viewer = _viewer_for(x)
-    if viewer is _view_torch:
+    if viewer in (_view_torch, _view_torch_wrapper):
+        require_plain_tensor(x, "x")
         return x.to(device_name(gpu))
-    array = _adopt(x, "x") if viewer is _view_foreign else x
+    array = adopt(x, "x", may_copy=True) if viewer is _view_foreign else x
     _, layout = view(array, "x")
     if layout.gpu == gpu:
         return array
@@ -176,5 +183,22 @@ def to_device(x: Array, device: str) -> Array:
     if gpu is None:
         with cupy.cuda.Device(layout.gpu):
             return cupy.asnumpy(array)
-    with cupy.cuda.Device(gpu):
-        return cupy.asarray(array, cupy_dtype(layout.dtype), blocking=True) if layout.gpu is None else array.copy()
+    if layout.gpu is None:
+        with cupy.cuda.Device(gpu):
+            return cupy.asarray(array, cupy_dtype(layout.dtype), blocking=True)
+    return _between_gpus(array, layout.gpu, gpu)
+
+
+def _between_gpus(array: Array, source: int, target: int) -> Array:
+    """Copy in the order of both GPUs' current streams. CuPy puts the copy on the target's, and orders nothing."""
+    cuda = import_cupy().cuda
+    with cuda.Device(source):
+        dense = array.astype(array.dtype, order="C", copy=False)  # `copy` would do this after the event
+        written = cuda.get_current_stream().record()
+    with cuda.Device(target):
+        cuda.get_current_stream().wait_event(written)
+        moved = dense.copy()
+        read = cuda.get_current_stream().record()
+    with cuda.Device(source):
+        cuda.get_current_stream().wait_event(read)  # before anything overwrites `dense`, or the pool reuses it
+    return moved

@@ -50,7 +50,7 @@ def test_a_tensor_is_seen_as_numpy_without_a_copy():
         (lambda torch: torch.ones(2, requires_grad=True), "x requires a gradient"),
         (lambda torch: torch.ones(2, dtype=torch.complex64).conj(), "x is a lazily conjugated"),
         (lambda torch: torch.ones(2, device="meta"), "x is on meta"),
-        (lambda torch: torch.ones(2).to_sparse(), "x is not a dense tensor"),
+        (lambda torch: torch._to_functional_tensor(torch.ones(2)), "x is a Tensor with no memory"),
     ],
 )
 def test_tensors_whose_memory_is_not_their_value_are_refused(make, message):

@@ -1,12 +1,14 @@
 """Views, streams and launches on a real GPU."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import allsum
-from allsum.runtime.arrays import new_array, view, wrap_bytes
+from allsum import kernels
+from allsum.runtime.arrays import _between_gpus, new_array, view, wrap_bytes
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import BFLOAT16, FLOAT32
@@ -88,13 +90,43 @@ def test_a_format_that_does_not_fit_the_struct_is_refused():
         Launch(load_kernel(FILL, get_gpu(0)), "PPP", grid=1, block=1)
 
 
+@pytest.mark.parametrize("gpu", [0, pytest.param(1, marks=pytest.mark.gpus(2))])
 @pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)])
-def test_other_producers_are_viewed_in_place(protocol):
-    array = import_cupy().zeros((4, 6), "float32")[:, 1::2]
-    producer = type("Producer", (), {})()
-    for name in protocol:
-        setattr(producer, name, getattr(array, name))
-    assert view(producer, "x") == view(array, "x")
+def test_other_producers_are_viewed_and_written_in_place(protocol, gpu):
+    array, x = (allsum.to_device(np.full((4, 6), value, "float32"), f"cuda:{gpu}")[:, 1::2] for value in (0, 2))
+    producer = SimpleNamespace(**{name: getattr(array, name) for name in protocol})
+    with import_cupy().cuda.Device(0):
+        assert view(producer, "x") == view(array, "x")
+        kernels.add(x, x, out=producer)
+    assert allsum.to_device(array, "cpu").tolist() == [[4] * 3] * 4
+
+
+def test_an_empty_producer_has_no_pointer_to_look_up():
+    interface = import_cupy().zeros((0, 3), "float32").__cuda_array_interface__
+    assert view(SimpleNamespace(__cuda_array_interface__=interface), "x")[1].shape == (0, 3)
+
+
+def test_a_subclass_of_cupys_array_is_taken_unless_it_has_a_unit():
+    cupy = import_cupy()
+    array = cupy.zeros(4, "float32")
+    assert view(array.view(type=type("Labelled", (cupy.ndarray,), {})), "x") == view(array, "x")
+    with pytest.raises(TypeError, match="x is a Length with a unit"):
+        view(array.view(type=type("Length", (cupy.ndarray,), {"unit": "m"})), "x")
+
+
+@pytest.mark.parametrize("target", [0, pytest.param(1, marks=pytest.mark.gpus(2))])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_copy_between_gpus_follows_one_write_and_precedes_the_next(target, step):
+    """With one GPU, there is one stream, and this shows only that CuPy takes the calls."""
+    cuda = import_cupy().cuda
+    with cuda.Device(target), cuda.Stream(non_blocking=True), cuda.Device(0), cuda.Stream(non_blocking=True):
+        array = import_cupy().zeros(1 << 25, "float32")[::step]
+        for _ in range(50):
+            array += 1
+        moved = _between_gpus(array, 0, target)
+        array.fill(-1)
+        assert (allsum.to_device(moved, "cpu") == 50).all()
+    assert moved.device.id == target
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
