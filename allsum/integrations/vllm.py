@@ -25,7 +25,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class CustomAllreduce:
-    """Every rank of `group` makes one together. The group only lets them meet, so Gloo will do.
+    """Every rank of `group` makes one together. The group serves only the bootstrap, so Gloo will do.
 
     Where allsum cannot serve the group, `disabled` is true on every rank, and the caller falls back on its own
     all-reduce. `symm_mem_enabled` tells vLLM's class to leave more sizes to another; here only `max_size` decides.
@@ -43,9 +43,9 @@ class CustomAllreduce:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self._comm: Communicator | None = None
         if self.world_size > 1:
-            self._meet()
+            self._bootstrap()
 
-    def _meet(self) -> None:
+    def _bootstrap(self) -> None:
         gpu, obstacle = None, None
         if self.device.type == "cuda":
             try:

@@ -1,4 +1,4 @@
-"""The process group: PyTorch's methods, checked and handed to a lane."""
+"""The process group: PyTorch's methods, checked and handed to a queue."""
 
 import atexit
 import functools
@@ -18,9 +18,9 @@ from allsum.collectives.requests import World
 from allsum.collectives.startup import resolve_timeout
 from allsum.errors import AllsumError, RankTimeoutError
 from allsum.integrations.distributed import NAME, tensors, transfers
-from allsum.integrations.distributed.lanes import Action, GpuLane, HostLane
-from allsum.integrations.distributed.meeting import Meeting
+from allsum.integrations.distributed.bootstrap import Bootstrap
 from allsum.integrations.distributed.messages import Post
+from allsum.integrations.distributed.queues import Action, GpuQueue, HostQueue
 from allsum.integrations.distributed.tensors import OP_NAMES, Op, plain, require_like, require_list, split_counts
 from allsum.integrations.distributed.work import JointWork, Work
 from allsum.runtime.arrays import require_output, view
@@ -77,12 +77,12 @@ class AllsumProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._store, self._world, self._group_name = store, World(rank, size), ""
-        self._meeting = Meeting(store, rank, size, timeout.total_seconds())
-        comm = self._meeting.join("host", range(size))
-        self._host = HostLane(comm)
-        self._gpu: GpuLane | None = None
-        self._post = Post(self._meeting, lambda rank: rank in comm._monitor.gone)
-        self._links = transfers.Links(self._meeting)
+        self._bootstrap = Bootstrap(store, rank, size, timeout.total_seconds())
+        comm = self._bootstrap.join("host", range(size))
+        self._host = HostQueue(comm)
+        self._gpu: GpuQueue | None = None
+        self._post = Post(self._bootstrap, lambda rank: rank in comm._monitor.gone)
+        self._links = transfers.Links(self._bootstrap)
         self._coalesced: list[Work] | None = None
         _open.append(self)
 
@@ -90,7 +90,7 @@ class AllsumProcessGroup(dist.ProcessGroup):
         if type(opts) is c10d.AllreduceOptions and not opts.asyncOp and len(operands) == 1:
             x, op = operands[0], OP_NAMES.get(hash(opts.reduceOp))  # its hash is its code
             if op and type(x) is Tensor and x.is_contiguous() and not x.is_neg():
-                self._lane(x).all_reduce(x, op)
+                self._queue(x).all_reduce(x, op)
                 return _DONE
         return self._allreduce(operands, *(() if opts is None else (opts,)), *others, **keywords)
 
@@ -198,20 +198,20 @@ class AllsumProcessGroup(dist.ProcessGroup):
         """As with NCCL, it also waits for the group's collectives on the GPU."""
         seconds = opts.timeout.total_seconds()
 
-        def meet(comm: Communicator) -> None:
-            comm._monitor.set_timeout(seconds if seconds > 0 else self._meeting.timeout_seconds)
+        def wait_for_all(comm: Communicator) -> None:
+            comm._monitor.set_timeout(seconds if seconds > 0 else self._bootstrap.timeout_seconds)
             try:
                 comm.barrier()
             except RankTimeoutError as error:
                 raise RankTimeoutError(f"the timeout of a barrier has passed: {error}", error.ranks) from None
             finally:
-                comm._monitor.set_timeout(self._meeting.timeout_seconds)
+                comm._monitor.set_timeout(self._bootstrap.timeout_seconds)
 
         transfers.launch_waiting()
         if self._gpu is not None:
             self._gpu.ready().synchronize()
         self._links.check()
-        return self._run(meet, (), (), opts)
+        return self._run(wait_for_all, (), (), opts)
 
     def send(self, operands: Tensors, dst: int, tag: int = 0) -> Work:
         x, peer = _only(operands), self._world.peer(dst, "dst")
@@ -236,7 +236,7 @@ class AllsumProcessGroup(dist.ProcessGroup):
         return JointWork(works)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._meeting.set_timeout(resolve_timeout(timeout.total_seconds()))
+        self._bootstrap.set_timeout(resolve_timeout(timeout.total_seconds()))
 
     def shutdown(self) -> None:
         """Finish the calls that were made, and raise any error that those on a GPU found."""
@@ -246,13 +246,13 @@ class AllsumProcessGroup(dist.ProcessGroup):
         try:
             self._finish_calls()
         finally:
-            self._meeting.close()
+            self._bootstrap.close()
 
     def abort(self) -> None:
         """Give up on the calls that were made."""
         reason = AllsumError("the process group was aborted")
         self._links.discard_waiting()
-        for comm in self._meeting.communicators:
+        for comm in self._bootstrap.communicators:
             comm._abandon(reason)
         self._post.close(reason)
         self.shutdown()
@@ -283,22 +283,22 @@ class AllsumProcessGroup(dist.ProcessGroup):
     def _root(self, opts: Any) -> int:
         return self._world.peer(opts.rootRank, "the root")
 
-    def _lane(self, x: Tensor | None) -> HostLane | GpuLane:
+    def _queue(self, x: Tensor | None) -> HostQueue | GpuQueue:
         if transfers.waiting:
             transfers.launch_waiting()
         if x is None or not x.is_cuda:
             return self._host
         if self._gpu is None:
-            self._gpu = GpuLane(self._meeting.join("gpu", range(self._world.size), x.device.index))
+            self._gpu = GpuQueue(self._bootstrap.join("gpu", range(self._world.size), x.device.index))
         return self._gpu
 
     def _run(self, action: Action, results: Tensors, inputs: Tensors, opts: Any) -> Work:
-        lane = self._lane(next(iter(results or inputs), None))
+        queue = self._queue(next(iter(results or inputs), None))
         if opts is None or opts.asyncOp:
-            return self._noted(lane.submit(action, list(map(plain, results)), list(map(plain, inputs))))
+            return self._noted(queue.submit(action, list(map(plain, results)), list(map(plain, inputs))))
         # This mode may write any tensor, whether it needs a gradient or was itself made for inference.
         with torch.inference_mode():
-            action(lane.ready())
+            action(queue.ready())
         return _DONE
 
     def _noted(self, work: Work) -> Work:

@@ -14,8 +14,8 @@ import torch
 
 from allsum.collectives.communicator import Communicator
 from allsum.errors import AllsumError, MismatchError, RankLostError, RankTimeoutError
-from allsum.integrations.distributed.lanes import Worker
-from allsum.integrations.distributed.meeting import Meeting, blaming, pauses
+from allsum.integrations.distributed.bootstrap import Bootstrap, blaming, pauses
+from allsum.integrations.distributed.queues import Worker
 from allsum.integrations.distributed.work import HostWork
 
 _SENDER, _RECEIVER = 0, 1
@@ -35,7 +35,7 @@ class Message(HostWork):
         self.peer, self.envelope, self._post = peer, _Envelope(tag, tensor.numel(), tensor.dtype), post
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else self._post.meeting.timeout_seconds
+        seconds = timeout.total_seconds() if timeout else self._post.bootstrap.timeout_seconds
         try:
             self.outcome.result(seconds)
         except TimeoutError:
@@ -55,9 +55,9 @@ class Message(HostWork):
 
 
 class Post:
-    def __init__(self, meeting: Meeting, has_left: Callable[[int], bool]) -> None:
-        self.meeting, self._has_left = meeting, has_left
-        self.others = [rank for rank in range(meeting.size) if rank != meeting.rank]
+    def __init__(self, bootstrap: Bootstrap, has_left: Callable[[int], bool]) -> None:
+        self.bootstrap, self._has_left = bootstrap, has_left
+        self.others = [rank for rank in range(bootstrap.size) if rank != bootstrap.rank]
         self._changed = threading.Condition()  # guards the rest
         self._senders: dict[int, Worker] = {}
         self._receivers: dict[int, threading.Thread] = {}
@@ -71,7 +71,7 @@ class Post:
         message = Message(self, tensor, peer, tag)
         with self._changed:
             self._refuse_if_closed()
-            if peer == self.meeting.rank:
+            if peer == self.bootstrap.rank:
                 self._arrive(peer, message.envelope, tensor.detach().flatten().clone())
                 message.outcome.set_result(None)
                 return message
@@ -115,7 +115,9 @@ class Post:
         """
         with self._changed:
             self._closed = self._closed or reason
-            sent = {(self.meeting.rank, peer) for peer, each in self._senders.items() if not each.jobs.unfinished_tasks}
+            sent = {
+                (self.bootstrap.rank, peer) for peer, each in self._senders.items() if not each.jobs.unfinished_tasks
+            }
             for ends, link in self._links.items():
                 if not (orderly and ends in sent):
                     link._abandon(reason)
@@ -132,11 +134,11 @@ class Post:
 
     def _link(self, source: int, destination: int) -> Communicator:
         """Joining cannot be interrupted, so each end first waits in the store until the other is coming too."""
-        ends, store = (source, destination), self.meeting.store
+        ends, store = (source, destination), self.bootstrap.store
         if ends in self._links:
             return self._links[ends]
-        peer = source + destination - self.meeting.rank
-        store.set(f"{ends}/{self.meeting.rank}", "")
+        peer = source + destination - self.bootstrap.rank
+        store.set(f"{ends}/{self.bootstrap.rank}", "")
         for _ in pauses():
             self._refuse_if_closed()
             if self._has_left(peer):
@@ -144,21 +146,21 @@ class Post:
             if store.check([f"{ends}/{peer}"]):
                 break
         with blaming(ends):
-            link = self.meeting.join("messages", ends, timed=False)
+            link = self.bootstrap.join("messages", ends, timed=False)
         with self._changed:
             self._refuse_if_closed()
             self._links[ends] = link
         return link
 
     def _send(self, peer: int, message: Message) -> None:
-        link = self._link(self.meeting.rank, peer)
-        with blaming((self.meeting.rank, peer)):
+        link = self._link(self.bootstrap.rank, peer)
+        with blaming((self.bootstrap.rank, peer)):
             link.broadcast_object(message.envelope, root=_SENDER)
             link.send(message.tensors[0], _RECEIVER)
 
     def _listen(self, source: int) -> None:
         try:
-            link = self._link(source, self.meeting.rank)
+            link = self._link(source, self.bootstrap.rank)
             with torch.inference_mode():
                 while self._await_demand(source):
                     self._receive_one(link, source)
@@ -175,7 +177,7 @@ class Post:
     def _receive_one(self, link: Communicator, source: int) -> None:
         message = None
         try:
-            with blaming((source, self.meeting.rank)):
+            with blaming((source, self.bootstrap.rank)):
                 envelope = link.broadcast_object(None, root=_SENDER)
                 with self._changed:
                     message = self._claim(source, envelope)
@@ -207,7 +209,7 @@ class Post:
 
     def _hand_over(self, message: Message, source: int, sent: _Envelope, data: torch.Tensor | None) -> None:
         """Finish a receive. `data` is None when it is already in place."""
-        message.peer, wanted, rank = source, message.envelope, self.meeting.rank
+        message.peer, wanted, rank = source, message.envelope, self.bootstrap.rank
         if wanted != sent:
             text = f"rank {source} sends {sent.elements} × {sent.dtype} to rank {rank}, which expects "
             error = MismatchError(f"{text}{wanted.elements} × {wanted.dtype}", {source, rank})

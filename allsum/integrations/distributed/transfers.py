@@ -14,7 +14,7 @@ import torch
 
 from allsum.collectives.communicator import Communicator
 from allsum.collectives.program import MOST_TRANSFERS
-from allsum.integrations.distributed.meeting import Meeting, blaming
+from allsum.integrations.distributed.bootstrap import Bootstrap, blaming
 from allsum.integrations.distributed.work import GpuWork
 
 
@@ -41,8 +41,8 @@ _launching = threading.RLock()
 class Links:
     """One group's."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self._bootstrap = bootstrap
         self._links: dict[int, _Link] = {}
 
     def transfer(self, tensor: torch.Tensor, peer: int, sending: bool) -> GpuWork:
@@ -66,13 +66,13 @@ class Links:
 
     def pair(self, peer: int) -> tuple[str, list[int]]:
         """The same on both ranks. Taking pairs in this order everywhere rules out a cycle of waits."""
-        return self._meeting.name, sorted({self._meeting.rank, peer})
+        return self._bootstrap.name, sorted({self._bootstrap.rank, peer})
 
     def link(self, peer: int, gpu: int) -> _Link:
         if peer not in self._links:
             _, members = self.pair(peer)
             with blaming(members):
-                comm = self._meeting.join("transfers", members, gpu)
+                comm = self._bootstrap.join("transfers", members, gpu)
             self._links[peer] = _Link(members, comm, torch.cuda.Stream(gpu, priority=-1))
         return self._links[peer]
 

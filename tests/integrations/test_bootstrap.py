@@ -30,7 +30,7 @@ def exercise(at, group):
 
 
 def transport_of(group, at):
-    comm = group._lane(x := at.own(4)).ready()
+    comm = group._queue(x := at.own(4)).ready()
     return comm.plan("all_reduce", x).transport
 
 

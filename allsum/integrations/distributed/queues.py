@@ -58,7 +58,7 @@ def _settle(job: Callable[[], object], work: HostWork) -> None:
         work.outcome.set_result(None)
 
 
-class Lane:
+class Queue:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._all_reduces: dict[tuple[object, ...], Callable[[None], None]] = {}
@@ -79,7 +79,7 @@ class Lane:
         run(None)
 
 
-class HostLane(Lane):
+class HostQueue(Queue):
     """A future's callbacks run on the thread, and may make calls and wait for them, as DDP's PowerSGD hook does.
 
     Those calls run at once. So on every rank they directly follow the call that led to them, whatever else is queued.
@@ -101,7 +101,7 @@ class HostLane(Lane):
         return work
 
 
-class GpuLane(Lane):
+class GpuQueue(Queue):
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
         # With priority, its few blocks need not queue behind the whole grid of a kernel that it should overlap.

@@ -28,7 +28,7 @@ def pauses() -> Iterator[None]:
         time.sleep(seconds := min(1.5 * seconds, _LONGEST_PAUSE_SECONDS))
 
 
-class Meeting:
+class Bootstrap:
     """One rank's place in a process group. It has all of the group's communicators."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout_seconds: float) -> None:
