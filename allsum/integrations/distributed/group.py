@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -19,11 +20,12 @@ from allsum.collectives.startup import resolve_timeout
 from allsum.errors import AllsumError, RankTimeoutError
 from allsum.integrations.distributed import NAME, tensors, transfers
 from allsum.integrations.distributed.bootstrap import Bootstrap
+from allsum.integrations.distributed.failures import Failures
 from allsum.integrations.distributed.messages import Post
-from allsum.integrations.distributed.queues import Action, GpuQueue, HostQueue
+from allsum.integrations.distributed.queues import Call, GpuQueue, HostQueue
 from allsum.integrations.distributed.tensors import OP_NAMES, Op, plain, require_like, require_list, split_counts
 from allsum.integrations.distributed.work import JointWork, Work
-from allsum.runtime.arrays import require_output, view
+from allsum.runtime.arrays import view
 
 Tensors = Sequence[Tensor]
 
@@ -47,10 +49,10 @@ def _with_shorthands(options: type) -> Callable[[Callable[..., Work]], Callable[
     return decorate
 
 
-def _only(items: Sequence[Any]) -> Any:
+def _only(items: Sequence[Any], *, sparse: bool = False) -> Any:
     if len(items) != 1:
         raise ValueError(f"{len(items)} tensors were given for one rank; expected one")
-    return [plain(item) for item in items[0]] if isinstance(items[0], list) else plain(items[0])
+    return [plain(item) for item in items[0]] if isinstance(items[0], list) else plain(items[0], sparse=sparse)
 
 
 def _pairs(outputs: Tensors, inputs: Tensors) -> list[tuple[Tensor, Tensor]]:
@@ -59,12 +61,11 @@ def _pairs(outputs: Tensors, inputs: Tensors) -> list[tuple[Tensor, Tensor]]:
     return [(plain(output), plain(x)) for output, x in zip(outputs, inputs, strict=True)]
 
 
-def _each(collective: Callable[..., None], jobs: Sequence[tuple[Any, ...]]) -> Action:
-    def action(comm: Communicator) -> None:
-        for job in jobs:
-            collective(comm, *job)
+def _each(collective: Callable[..., None], jobs: Sequence[tuple[Any, ...]]) -> list[Call]:
+    def call(job: tuple[Any, ...], comm: Communicator) -> None:
+        collective(comm, *job)
 
-    return action
+    return [functools.partial(call, job) for job in jobs]
 
 
 class AllsumProcessGroup(dist.ProcessGroup):
@@ -79,9 +80,10 @@ class AllsumProcessGroup(dist.ProcessGroup):
         self._store, self._world, self._group_name = store, World(rank, size), ""
         self._bootstrap = Bootstrap(store, rank, size, timeout.total_seconds())
         comm = self._bootstrap.join("host", range(size))
-        self._host = HostQueue(comm)
+        self._failures = Failures()
+        self._host = HostQueue(comm, self._failures)
         self._gpu: GpuQueue | None = None
-        self._post = Post(self._bootstrap, lambda rank: rank in comm._monitor.gone)
+        self._post = Post(self._bootstrap, self._failures, lambda rank: rank in comm._monitor.gone)
         self._links = transfers.Links(self._bootstrap)
         self._coalesced: list[Work] | None = None
         _open.append(self)
@@ -89,36 +91,35 @@ class AllsumProcessGroup(dist.ProcessGroup):
     def allreduce(self, operands: Any, opts: Any = None, *others: Any, **keywords: Any) -> Work:
         if type(opts) is c10d.AllreduceOptions and not opts.asyncOp and len(operands) == 1:
             x, op = operands[0], OP_NAMES.get(hash(opts.reduceOp))  # its hash is its code
-            if op and type(x) is Tensor and x.is_contiguous() and not x.is_neg():
-                self._queue(x).all_reduce(x, op)
+            if op and type(x) is Tensor and self._queue(x).all_reduce(x, op):
                 return _DONE
         return self._allreduce(operands, *(() if opts is None else (opts,)), *others, **keywords)
 
     def _allreduce(self, operands: Tensors, *options: Any, **keywords: Any) -> Work:
         if not options or type(options[0]) is not c10d.AllreduceOptions:
             return dist.ProcessGroup.allreduce(self, operands, *options, **keywords)
-        return self.allreduce_coalesced([_only(operands)], options[0])
+        return self.allreduce_coalesced([_only(operands, sparse=True)], options[0])
 
     def allreduce_coalesced(self, operands: Tensors, opts: Any = None) -> Work:
-        operands, opts = [plain(x) for x in operands], opts or c10d.AllreduceOptions()
+        operands, opts = [plain(x, sparse=True) for x in operands], opts or c10d.AllreduceOptions()
         op = Op.of(opts)
         return self._run(_each(tensors.all_reduce, [(x, op) for x in operands]), operands, (), opts)
 
     def reduce(self, operands: Tensors, opts: Any) -> Work:
         x, op, root = _only(operands), Op.of(opts), self._root(opts)
-        return self._run(lambda comm: tensors.reduce(comm, x, op, root), [x], (), opts)
+        return self._run([lambda comm: tensors.reduce(comm, x, op, root)], [x], (), opts)
 
     @_with_shorthands(c10d.BroadcastOptions)
     def broadcast(self, operands: Tensors, opts: Any) -> Work:
         x, root = _only(operands), self._root(opts)
-        return self._run(lambda comm: comm.broadcast(x, root=root, out=x), [x], (), opts)
+        return self._run([lambda comm: tensors.broadcast(comm, x, root)], [x], (), opts)
 
     @_with_shorthands(c10d.AllgatherOptions)
     def allgather(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         outputs, x = _only(output_lists), _only(inputs)
         require_list("tensor_list", outputs, self._world.size, x)
         require_like("this rank's tensor of tensor_list", [outputs[self._world.rank]], x, x.numel())
-        return self._run(lambda comm: tensors.all_gather(comm, outputs, x), outputs, [x], opts)
+        return self._run([lambda comm: tensors.all_gather(comm, outputs, x)], outputs, [x], opts)
 
     def allgather_coalesced(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         if any(len(outputs) != len(inputs) for outputs in output_lists):
@@ -143,7 +144,7 @@ class AllsumProcessGroup(dist.ProcessGroup):
         output, inputs, op = _only(outputs), _only(input_lists), Op.of(opts)
         require_list("input_list", inputs, self._world.size, output)
         require_like("this rank's tensor of input_list", [inputs[self._world.rank]], output, output.numel())
-        return self._run(lambda comm: tensors.reduce_scatter(comm, output, inputs, op), [output], inputs, opts)
+        return self._run([lambda comm: tensors.reduce_scatter(comm, output, inputs, op)], [output], inputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [x], opts)
@@ -159,13 +160,13 @@ class AllsumProcessGroup(dist.ProcessGroup):
         x, root, outputs = _only(inputs), self._root(opts), []
         if root == self._world.rank:
             require_list("gather_list", outputs := _only(output_lists), self._world.size, x, x.numel())
-        return self._run(lambda comm: tensors.gather(comm, outputs, x, root), outputs, [x], opts)
+        return self._run([lambda comm: tensors.gather(comm, outputs, x, root)], outputs, [x], opts)
 
     def scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any) -> Work:
         output, root, inputs = _only(outputs), self._root(opts), []
         if root == self._world.rank:
             require_list("scatter_list", inputs := _only(input_lists), self._world.size, output, output.numel())
-        return self._run(lambda comm: tensors.scatter(comm, output, inputs, root), [output], inputs, opts)
+        return self._run([lambda comm: tensors.scatter(comm, output, inputs, root)], [output], inputs, opts)
 
     def all_to_all_single(
         self, output: Tensor, x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], opts: Any = None
@@ -178,13 +179,13 @@ class AllsumProcessGroup(dist.ProcessGroup):
             split_counts("input", x, input_splits, size),
         )
         counts = (None, None) if even else (received, sent)
-        return self._run(lambda comm: tensors.all_to_all_single(comm, output, x, *counts), [output], [x], opts)
+        return self._run([lambda comm: tensors.all_to_all_single(comm, output, x, *counts)], [output], [x], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         outputs, inputs = _only([outputs]), _only([inputs])
         for name, given in (("input_tensor_list", inputs), ("output_tensor_list", outputs)):
             require_list(name, given, self._world.size, inputs[0] if inputs else None)
-        return self._run(lambda comm: tensors.all_to_all(comm, outputs, inputs), outputs, inputs, opts)
+        return self._run([lambda comm: tensors.all_to_all(comm, outputs, inputs)], outputs, inputs, opts)
 
     # Their names up to PyTorch 2.12.
     _allgather_base = all_gather_single
@@ -211,7 +212,7 @@ class AllsumProcessGroup(dist.ProcessGroup):
         if self._gpu is not None:
             self._gpu.ready().synchronize()
         self._links.check()
-        return self._run(wait_for_all, (), (), opts)
+        return self._run([wait_for_all], (), (), opts)
 
     def send(self, operands: Tensors, dst: int, tag: int = 0) -> Work:
         x, peer = _only(operands), self._world.peer(dst, "dst")
@@ -239,18 +240,20 @@ class AllsumProcessGroup(dist.ProcessGroup):
         self._bootstrap.set_timeout(resolve_timeout(timeout.total_seconds()))
 
     def shutdown(self) -> None:
-        """Finish the calls that were made, and raise any error that those on a GPU found."""
+        """Finish the calls that were made, and raise any error of theirs that no caller has seen."""
         if self not in _open:
             return
         _open.remove(self)
         try:
             self._finish_calls()
+            self._failures.raise_unseen(sys.exception())
         finally:
             self._bootstrap.close()
 
     def abort(self) -> None:
-        """Give up on the calls that were made."""
+        """Give up on the calls that were made, and on their errors."""
         reason = AllsumError("the process group was aborted")
+        self._failures.ignore_all()
         self._links.discard_waiting()
         for comm in self._bootstrap.communicators:
             comm._abandon(reason)
@@ -289,16 +292,15 @@ class AllsumProcessGroup(dist.ProcessGroup):
         if x is None or not x.is_cuda:
             return self._host
         if self._gpu is None:
-            self._gpu = GpuQueue(self._bootstrap.join("gpu", range(self._world.size), x.device.index))
+            self._gpu = GpuQueue(self._bootstrap.join("gpu", range(self._world.size), x.device.index), self._failures)
         return self._gpu
 
-    def _run(self, action: Action, results: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def _run(self, calls: Sequence[Call], results: Tensors, inputs: Tensors, opts: Any) -> Work:
         queue = self._queue(next(iter(results or inputs), None))
         if opts is None or opts.asyncOp:
-            return self._noted(queue.submit(action, list(map(plain, results)), list(map(plain, inputs))))
-        # This mode may write any tensor, whether it needs a gradient or was itself made for inference.
-        with torch.inference_mode():
-            action(queue.ready())
+            results, inputs = ([plain(x, sparse=True) for x in given] for given in (results, inputs))
+            return self._noted(queue.submit(calls, results, inputs))
+        queue.run(calls)
         return _DONE
 
     def _noted(self, work: Work) -> Work:
@@ -309,19 +311,28 @@ class AllsumProcessGroup(dist.ProcessGroup):
 
 def _receptacle(operands: Tensors) -> Tensor:
     x = _only(operands)
-    _, layout = view(x.detach(), "tensor")
-    require_output(layout, "tensor", layout.shape, layout.dtype, layout.gpu)
+    tensors.require_writable(x.detach(), "tensor")
     return x
 
 
 @atexit.register
 def _stop_at_exit() -> None:
-    """End the groups' threads. The communicators then close themselves, and report what nobody collected."""
+    """End the groups' threads. The communicators then close themselves, and report what their GPU calls found."""
+    crash, failed = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None), False
     for group in _open[::-1]:
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        try:
+            if crash is None:
+                group._finish_calls()
+            group._failures.raise_unseen(crash)
+        except Exception:
+            traceback.print_exc()
+            failed = True
+        if crash is not None:
             group.abort()
-        else:
-            group._finish_calls()
+    if failed and crash is None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an exit handler has no other way to change the status
 
 
 os.register_at_fork(after_in_child=_open.clear)

@@ -15,6 +15,7 @@ import torch
 from allsum.collectives.communicator import Communicator
 from allsum.errors import AllsumError, MismatchError, RankLostError, RankTimeoutError
 from allsum.integrations.distributed.bootstrap import Bootstrap, blaming, pauses
+from allsum.integrations.distributed.failures import BackgroundThread, Failures
 from allsum.integrations.distributed.queues import Worker
 from allsum.integrations.distributed.work import HostWork
 
@@ -31,19 +32,23 @@ class Message(HostWork):
     """A send or a receive. Its time limit starts with `wait`, since a receive may be posted long before its send."""
 
     def __init__(self, post: "Post", tensor: torch.Tensor, peer: int | None, tag: int) -> None:
-        super().__init__([tensor])
+        super().__init__([tensor], post.failures, peer)
         self.peer, self.envelope, self._post = peer, _Envelope(tag, tensor.numel(), tensor.dtype), post
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else self._post.bootstrap.timeout_seconds
-        try:
-            self.outcome.result(seconds)
-        except TimeoutError:
+        if not self.finish_within(seconds):
             ranks = self._post.others if self.peer is None else [self.peer]
             whom = "no rank answered" if self.peer is None else f"rank {self.peer} did not answer"
             self._post.close(error := RankTimeoutError(f"{whom} a point-to-point call within {seconds:g} s", ranks))
-            raise error from None
+            raise error
         return True
+
+    def fail(self, error: BaseException) -> None:
+        if self._post.closed is None:
+            super().fail(error)
+        else:  # this rank gave it up, and knows why
+            self.outcome.set_exception(error)
 
     def _source_rank(self) -> int | None:
         return self.peer
@@ -55,8 +60,8 @@ class Message(HostWork):
 
 
 class Post:
-    def __init__(self, bootstrap: Bootstrap, has_left: Callable[[int], bool]) -> None:
-        self.bootstrap, self._has_left = bootstrap, has_left
+    def __init__(self, bootstrap: Bootstrap, failures: Failures, has_left: Callable[[int], bool]) -> None:
+        self.bootstrap, self.failures, self._has_left = bootstrap, failures, has_left
         self.others = [rank for rank in range(bootstrap.size) if rank != bootstrap.rank]
         self._changed = threading.Condition()  # guards the rest
         self._senders: dict[int, Worker] = {}
@@ -65,7 +70,7 @@ class Post:
         self._posted: list[Message] = []
         self._held: list[tuple[int, _Envelope, torch.Tensor]] = []
         self._ended: dict[int, Exception] = {}  # why no more will come from a rank
-        self._closed: AllsumError | None = None
+        self.closed: AllsumError | None = None
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
         message = Message(self, tensor, peer, tag)
@@ -93,7 +98,7 @@ class Post:
             self._fail_hopeless()
             for source in self.others:
                 if peer in (None, source) and source not in self._receivers:
-                    thread = threading.Thread(target=self._listen, args=[source], name=f"allsum-recv-{source}")
+                    thread = BackgroundThread(target=self._listen, args=[source], name=f"allsum-recv-{source}")
                     thread.daemon, self._receivers[source] = True, thread
                     thread.start()
             self._changed.notify_all()
@@ -114,7 +119,7 @@ class Post:
         A finished send may still be unread. If `orderly`, its link stays sound, so that the receiver gets it.
         """
         with self._changed:
-            self._closed = self._closed or reason
+            self.closed = self.closed or reason
             sent = {
                 (self.bootstrap.rank, peer) for peer, each in self._senders.items() if not each.jobs.unfinished_tasks
             }
@@ -129,8 +134,8 @@ class Post:
             receiver.join()
 
     def _refuse_if_closed(self) -> None:
-        if self._closed is not None:
-            raise self._closed
+        if self.closed is not None:
+            raise self.closed
 
     def _link(self, source: int, destination: int) -> Communicator:
         """Joining cannot be interrupted, so each end first waits in the store until the other is coming too."""
@@ -155,8 +160,12 @@ class Post:
     def _send(self, peer: int, message: Message) -> None:
         link = self._link(self.bootstrap.rank, peer)
         with blaming((self.bootstrap.rank, peer)):
-            link.broadcast_object(message.envelope, root=_SENDER)
-            link.send(message.tensors[0], _RECEIVER)
+            try:
+                link.broadcast_object(message.envelope, root=_SENDER)
+                link.send(message.tensors[0], _RECEIVER)
+            except Exception as error:
+                link._abandon(error)  # or the next message's data would pass for this one's
+                raise
 
     def _listen(self, source: int) -> None:
         try:
@@ -171,8 +180,8 @@ class Post:
 
     def _await_demand(self, source: int) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or any(each.peer in (None, source) for each in self._posted))
-            return self._closed is None
+            self._changed.wait_for(lambda: self.closed or any(each.peer in (None, source) for each in self._posted))
+            return self.closed is None
 
     def _receive_one(self, link: Communicator, source: int) -> None:
         message = None
@@ -187,8 +196,10 @@ class Post:
                 )
                 link.recv(target, _SENDER)
         except Exception as error:
+            link._abandon(error)
             if message is not None:
-                message.outcome.set_exception(error)
+                message.source = source
+                message.fail(error)
             raise
         if message is None:
             with self._changed:
@@ -213,16 +224,18 @@ class Post:
         if wanted != sent:
             text = f"rank {source} sends {sent.elements} × {sent.dtype} to rank {rank}, which expects "
             error = MismatchError(f"{text}{wanted.elements} × {wanted.dtype}", {source, rank})
-            return message.outcome.set_exception(error)
+            message.source = error  # the link is sound, so other errors are apart from this one
+            return message.fail(error)
         if data is not None:
             with torch.inference_mode():
                 message.tensors[0].copy_(data.view(message.tensors[0].shape))
         message.outcome.set_result(None)
 
     def _fail_hopeless(self) -> None:
+        """A receive that nobody answers loses no data, so it is an error only to a caller that awaits it."""
         for message in list(self._posted):
             sources = self.others if message.peer is None else [message.peer]
             ended = [self._ended[source] for source in sources if source in self._ended]
-            if error := self._closed or (ended[0] if ended and len(ended) == len(sources) else None):
+            if error := self.closed or (ended[0] if ended and len(ended) == len(sources) else None):
                 self._posted.remove(message)
                 message.outcome.set_exception(error)

@@ -1,19 +1,25 @@
 """Where a group's collectives run, in the order of the calls: a thread for host tensors, a stream for a GPU's.
 
 A blocking call runs in the caller's own thread and stream, so only `async_op` pays for the detour.
+
+A call that fails in the background, or after a part of it was made, ends its queue on every rank. Otherwise this
+rank's next call would pair with the one that its peers are still in.
 """
 
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 
 from allsum.collectives import requests
 from allsum.collectives.communicator import Communicator
+from allsum.integrations.distributed import tensors
+from allsum.integrations.distributed.failures import BackgroundThread, Failures, in_background, refusal_after
 from allsum.integrations.distributed.work import GpuWork, HostWork
 
-Action = Callable[[Communicator], object]
+Call = Callable[[Communicator], object]
 Tensors = Sequence[torch.Tensor]
 
 _MOST_ALL_REDUCES = 1024
@@ -24,7 +30,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self.jobs: queue.Queue[tuple[Callable[[], object], HostWork] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread = BackgroundThread(target=self._serve, name=name, daemon=True)
 
     def submit(self, job: Callable[[], object], work: HostWork) -> None:
         self.jobs.put((job, work))
@@ -53,30 +59,74 @@ def _settle(job: Callable[[], object], work: HostWork) -> None:
         with torch.inference_mode():
             job()
     except Exception as error:
-        work.outcome.set_exception(error)
+        work.fail(error)
     else:
         work.outcome.set_result(None)
 
 
 class Queue:
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: Communicator, failures: Failures) -> None:
+        self._comm, self._failures = comm, failures
+        self._error: BaseException | None = None  # what ended it
         self._all_reduces: dict[tuple[object, ...], Callable[[None], None]] = {}
 
     def ready(self) -> Communicator:
         """The communicator, for a call that must follow all earlier ones. It orders those on a GPU by itself."""
+        if self._error is not None:
+            self._refuse(self._error)
         return self._comm
 
-    def all_reduce(self, x: torch.Tensor, op: str) -> None:
-        """Blocking, on a contiguous tensor. This is the call whose host time shows, so it has a shorter key."""
-        comm, key = self.ready(), (x.data_ptr(), x.numel(), x.dtype, op)
-        if (run := self._all_reduces.get(key)) is None:
-            if len(self._all_reduces) >= _MOST_ALL_REDUCES:
-                self._all_reduces.clear()
-            flat = x.detach().view(-1)
-            step, _ = comm._steps.for_collective((requests.all_reduce, None, op), flat, flat, None)
-            run = self._all_reduces[key] = step.run
-        run(None)
+    def run(self, calls: Sequence[Call]) -> None:
+        """Make the calls that one of PyTorch's stands for."""
+        comm, begun = self.ready(), False
+        try:
+            # This mode may write any tensor, whether it needs a gradient or was itself made for inference.
+            with torch.inference_mode():
+                for call in calls:
+                    call(comm)
+                    begun = True
+        except BaseException as error:
+            if begun or in_background():
+                self._end(error)
+            raise
+
+    def all_reduce(self, x: torch.Tensor, op: str) -> bool:
+        """Blocking. This is the call whose host time shows, so it has a shorter key. False leaves `x` to `run`."""
+        try:
+            if not x.is_contiguous() or x.is_neg() or x.is_conj():
+                return False
+            key = (x.data_ptr(), x.shape, x.dtype, op)
+        except RuntimeError:  # it is not dense
+            return False
+        comm = self.ready()
+        try:
+            (self._all_reduces.get(key) or self._prepare_all_reduce(comm, key, x, op))(None)
+        except BaseException as error:
+            if in_background():
+                self._end(error)
+            raise
+        return True
+
+    def _prepare_all_reduce(
+        self, comm: Communicator, key: tuple[object, ...], x: torch.Tensor, op: str
+    ) -> Callable[[None], None]:
+        if len(self._all_reduces) >= _MOST_ALL_REDUCES:
+            self._all_reduces.clear()
+        x = tensors.squeezed(tensors.plain(x).detach())
+        step, _ = comm._steps.for_collective((requests.all_reduce, None, op), x, x, None)
+        return self._all_reduces.setdefault(key, step.run)
+
+    def _end(self, error: BaseException) -> None:
+        self._error = error
+        self._comm._abandon(error)
+        self._failures.record(self, error)
+        if not in_background():
+            self._failures.mark_seen(self)
+
+    def _refuse(self, cause: BaseException) -> NoReturn:
+        if not in_background():
+            self._failures.mark_seen(self)
+        raise refusal_after(cause, "this group's collectives") from cause
 
 
 class HostQueue(Queue):
@@ -85,37 +135,39 @@ class HostQueue(Queue):
     Those calls run at once. So on every rank they directly follow the call that led to them, whatever else is queued.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm)
+    def __init__(self, comm: Communicator, failures: Failures) -> None:
+        super().__init__(comm, failures)
         self._worker = Worker("allsum-collectives")
         self.stop = self._worker.stop
 
     def ready(self) -> Communicator:
         if self._worker.jobs.unfinished_tasks and not self._worker.is_current():
             self._worker.jobs.join()
+        if self._error is not None:
+            self._refuse(self._error)
         return self._comm
 
-    def submit(self, action: Action, results: Tensors, inputs: Tensors) -> HostWork:
-        work = HostWork(results)
-        (_settle if self._worker.is_current() else self._worker.submit)(lambda: action(self._comm), work)
+    def submit(self, calls: Sequence[Call], results: Tensors, inputs: Tensors) -> HostWork:
+        work = HostWork(results, self._failures, self)
+        (_settle if self._worker.is_current() else self._worker.submit)(lambda: self.run(calls), work)
         return work
 
 
 class GpuQueue(Queue):
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm)
+    def __init__(self, comm: Communicator, failures: Failures) -> None:
+        super().__init__(comm, failures)
         # With priority, its few blocks need not queue behind the whole grid of a kernel that it should overlap.
         self.stream = torch.cuda.Stream(comm.device, priority=-1)
         self._called = torch.cuda.Event()
 
-    def submit(self, action: Action, results: Tensors, inputs: Tensors) -> GpuWork:
+    def submit(self, calls: Sequence[Call], results: Tensors, inputs: Tensors) -> GpuWork:
         self._called.record(torch.cuda.current_stream(self.stream.device_index))
         self._called.wait(self.stream)
-        with self.stream, torch.inference_mode():
-            action(self._comm)
+        with self.stream:
+            self.run(calls)
         for tensor in (*results, *inputs):
             if not tensor.is_sparse:
                 tensor.record_stream(self.stream)
         work = GpuWork(results)
-        work.mark(self.stream)
+        work.mark(self.stream, self._comm._monitor.check)
         return work

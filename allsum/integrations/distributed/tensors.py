@@ -1,6 +1,7 @@
 """PyTorch's forms of the collectives, in terms of a communicator's.
 
-PyTorch goes by element counts where a communicator goes by rows, so operands are flattened here.
+PyTorch goes by element counts where a communicator goes by rows, so operands are flattened here. Only `all_reduce`
+and `reduce` keep their shapes, for the ranks to compare.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,9 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from allsum.collectives.communicator import Communicator
+from allsum.collectives.signature import mismatch
+from allsum.runtime.arrays import require_output, view
+from allsum.runtime.plain import require_plain_tensor
 
 OP_NAMES = {
     ReduceOp.SUM.value: "sum",
@@ -24,9 +28,25 @@ OP_NAMES = {
 }
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """The result of a functional collective is a wrapper with no memory of its own."""
-    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+def plain(tensor: Tensor, *, sparse: bool = False) -> Tensor:
+    """Unwrap the result of a functional collective. Refuse what else is not dense, before a copy of it hides that."""
+    if hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()
+    if not (sparse and tensor.is_sparse):
+        require_plain_tensor(tensor, "tensor")
+    return tensor
+
+
+def squeezed(x: Tensor) -> Tensor:
+    """Without the differences of shape that cannot pair the wrong elements, such as `()` against `(1,)`."""
+    if not x.numel():
+        return x.reshape(0)
+    return x.squeeze() if 1 in x.shape else x
+
+
+def require_writable(tensor: Tensor, name: str) -> None:
+    _, layout = view(tensor, name)
+    require_output(layout, name, layout.shape, layout.dtype, layout.gpu)
 
 
 class Op(NamedTuple):
@@ -55,9 +75,17 @@ class Op(NamedTuple):
 def _fill(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None:
     """`collective` takes a flat `out`, or None, and returns its flat result."""
     if output.is_contiguous():
-        collective(output.view(-1))
+        collective(output.flatten())  # unlike `view`, it costs nothing where there is one axis
     else:
+        _require_distinct([output])
         output.copy_(collective(None).view(output.shape))
+
+
+def _require_distinct(outputs: Sequence[Tensor]) -> None:
+    """Refuse now what a copy would refuse only once the peers have made the call."""
+    for output in outputs:
+        if not output.is_contiguous():
+            require_writable(output.resolve_conj().resolve_neg(), "an output")
 
 
 def _counts(tensors: Sequence[Tensor]) -> list[int]:
@@ -68,15 +96,19 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def _deal(flat: Tensor, outputs: Sequence[Tensor]) -> None:
-    pieces = zip(flat.split(_counts(outputs)), outputs, strict=True)
-    torch._foreach_copy_(list(outputs), [piece.view(output.shape) for piece, output in pieces])
+def _deal(outputs: Sequence[Tensor], collective: Callable[[], Tensor | None]) -> None:
+    """`collective` returns the outputs' elements in one flat tensor, on a rank that gets any."""
+    _require_distinct(outputs)
+    if (flat := collective()) is not None:
+        pieces = zip(flat.split(_counts(outputs)), outputs, strict=True)
+        torch._foreach_copy_(list(outputs), [piece.view(output.shape) for piece, output in pieces])
 
 
 def all_reduce(comm: Communicator, x: Tensor, op: Op) -> None:
     if x.is_sparse:
         _sum_sparse(comm, x, op)
     else:
+        x = squeezed(x)
         comm.all_reduce(*op.arguments(x), out=x)
 
 
@@ -84,13 +116,28 @@ def _sum_sparse(comm: Communicator, x: Tensor, op: Op) -> None:
     if op.name != "sum" or op.factor is not None:
         raise ValueError("op is not SUM, the only one that a sparse tensor takes")
     own = x.coalesce()
-    counts = comm.all_gather_object(own.values().shape[0])
+    described = f"all_reduce sum, sparse {tuple(x.shape)} × {x.dtype}"
+    counts, calls = zip(*comm.all_gather_object((own.values().shape[0], described)), strict=True)
+    if len(set(calls)) > 1:
+        raise mismatch(dict(enumerate(calls)), "a sparse collective")
     indices, values = (comm.all_gather(rows, counts=counts) for rows in (own.indices().T, own.values()))
     x.copy_(torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=False).coalesce())
 
 
 def reduce(comm: Communicator, x: Tensor, op: Op, root: int) -> None:
+    x = squeezed(x)
     comm.reduce(*op.arguments(x), root=root, out=x)
+
+
+def broadcast(comm: Communicator, x: Tensor, root: int) -> None:
+    def into(out: Tensor | None) -> Tensor:
+        flat = x.new_empty(x.numel()) if out is None else out
+        return comm.broadcast(flat, root=root, out=flat)
+
+    if comm.rank == root:
+        into(x.contiguous().flatten())
+    else:
+        _fill(x, into)
 
 
 def all_gather_single(comm: Communicator, output: Tensor, x: Tensor) -> None:
@@ -98,7 +145,7 @@ def all_gather_single(comm: Communicator, output: Tensor, x: Tensor) -> None:
 
 
 def all_gather(comm: Communicator, outputs: Sequence[Tensor], x: Tensor) -> None:
-    _deal(comm.all_gather(x.reshape(-1), counts=_counts(outputs)), outputs)
+    _deal(outputs, lambda: comm.all_gather(x.reshape(-1), counts=_counts(outputs)))
 
 
 def reduce_scatter_single(comm: Communicator, output: Tensor, x: Tensor, op: Op) -> None:
@@ -110,16 +157,15 @@ def reduce_scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor],
 
 
 def gather(comm: Communicator, outputs: Sequence[Tensor], x: Tensor, root: int) -> None:
-    flat = comm.gather(x.reshape(-1), root=root)
-    if flat is not None:
-        _deal(flat, outputs)
+    _deal(outputs, lambda: comm.gather(x.reshape(-1), root=root))
 
 
 def scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-    flat = output.view(-1) if output.is_contiguous() else output.new_empty(output.numel())
-    comm.scatter(_joined(inputs) if inputs else None, root=root, out=flat)
-    if not output.is_contiguous():
-        output.copy_(flat.view(output.shape))
+    def into(out: Tensor | None) -> Tensor:
+        flat = output.new_empty(output.numel()) if out is None else out
+        return comm.scatter(_joined(inputs) if inputs else None, root=root, out=flat)
+
+    _fill(output, into)
 
 
 def all_to_all_single(
@@ -129,7 +175,7 @@ def all_to_all_single(
 
 
 def all_to_all(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    _deal(comm.all_to_all(_joined(inputs), send_counts=_counts(inputs), recv_counts=_counts(outputs)), outputs)
+    _deal(outputs, lambda: comm.all_to_all(_joined(inputs), send_counts=_counts(inputs), recv_counts=_counts(outputs)))
 
 
 def require_like(name: str, tensors: Sequence[Tensor], like: Tensor, elements: int | None = None) -> None:

@@ -15,6 +15,7 @@ import torch
 from allsum.collectives.communicator import Communicator
 from allsum.collectives.program import MOST_TRANSFERS
 from allsum.integrations.distributed.bootstrap import Bootstrap, blaming
+from allsum.integrations.distributed.failures import refusal_after
 from allsum.integrations.distributed.work import GpuWork
 
 
@@ -22,6 +23,10 @@ class _Link(NamedTuple):
     members: list[int]
     comm: Communicator
     stream: Any
+
+    def check(self) -> None:
+        with blaming(self.members):
+            self.comm._monitor.check()
 
 
 class _Transfer(NamedTuple):
@@ -44,8 +49,11 @@ class Links:
     def __init__(self, bootstrap: Bootstrap) -> None:
         self._bootstrap = bootstrap
         self._links: dict[int, _Link] = {}
+        self._ended: dict[int, BaseException] = {}
 
     def transfer(self, tensor: torch.Tensor, peer: int, sending: bool) -> GpuWork:
+        if cause := self._ended.get(peer):
+            raise refusal_after(cause, f"this group's GPU transfers with rank {peer}") from cause
         work = GpuWork([tensor], launch_waiting)
         ready = torch.cuda.current_stream(tensor.device).record_event()
         with _launching:
@@ -57,8 +65,13 @@ class Links:
     def check(self) -> None:
         """Raise what finished transfers have found. The others may rightly be waiting for a later call."""
         for link in self._links.values():
-            with blaming(link.members):
-                link.comm._monitor.check()
+            link.check()
+
+    def end(self, peer: int, cause: BaseException) -> None:
+        """Transfers with `peer` were dropped, so later ones would pair with the wrong ones of the peer."""
+        self._ended[peer] = cause
+        if peer in self._links:
+            self._links[peer].comm._abandon(cause)
 
     def discard_waiting(self) -> None:
         with _launching:
@@ -85,15 +98,26 @@ def launch_waiting() -> None:
     with _launching:
         batches = [list(batch) for _, batch in itertools.groupby(sorted(waiting, key=_pair_of), _pair_of)]
         waiting.clear()
-        # Opening a link or loading a kernel waits for every running kernel, so all of that precedes the first launch.
-        for batch, link, exchange in [(batch, *_prepare(batch)) for batch in batches]:
-            for transfer in batch:
-                link.stream.wait_event(transfer.ready)
-                transfer.tensor.record_stream(link.stream)
-            with blaming(link.members):
-                exchange(stream=link.stream)
-            for transfer in batch:
-                transfer.work.mark(link.stream)
+        launched = 0
+        try:
+            # Opening a link or loading a kernel waits for every running kernel, so all of that precedes any launch.
+            for batch, (link, exchange) in [(batch, _prepare(batch)) for batch in batches]:
+                _launch(batch, link, exchange)
+                launched += 1
+        except BaseException as error:
+            for first, *_ in batches[launched:]:
+                first.links.end(first.peer, error)
+            raise
+
+
+def _launch(batch: list[_Transfer], link: _Link, exchange: Any) -> None:
+    for transfer in batch:
+        link.stream.wait_event(transfer.ready)
+        transfer.tensor.record_stream(link.stream)
+    with blaming(link.members):
+        exchange(stream=link.stream)
+    for transfer in batch:
+        transfer.work.mark(link.stream, link.check)
 
 
 def _prepare(batch: list[_Transfer]) -> tuple[_Link, Any]:

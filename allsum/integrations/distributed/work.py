@@ -2,16 +2,18 @@
 
 import concurrent.futures
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from allsum.errors import RankTimeoutError
+from allsum.errors import AllsumError, RankError, RankTimeoutError
+from allsum.integrations.distributed.failures import Failures, in_background
 
 _POLL_SECONDS = 0.0002
+_NO_BACKWARD_PASS = -1
 
 
 class Work(dist.Work):
@@ -34,6 +36,8 @@ class Work(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[torch.Tensor]:
+        if error := self.exception():
+            raise error
         return self.tensors
 
     def synchronize(self) -> None:
@@ -50,30 +54,50 @@ class Work(dist.Work):
 
 
 class HostWork(Work):
-    """A thread settles `outcome`."""
+    """A thread settles `outcome`. An error stays with the group's `failures` until a caller has seen it."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], failures: Failures, source: Hashable) -> None:
         super().__init__(tensors)
         self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._failures, self.source = failures, source
+
+    def fail(self, error: BaseException) -> None:
+        self._failures.record(self.source, error)
+        self.outcome.set_exception(error)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None
+        if not self.finish_within(seconds):
+            raise RankTimeoutError(f"the call did not finish within {seconds:g} s")
+        return True
+
+    def finish_within(self, seconds: float | None) -> bool:
+        """Whether the call ended in time. If it failed, this raises its error."""
         try:
-            self.outcome.result(seconds)
+            self.outcome.exception(seconds)
         except TimeoutError:
-            raise RankTimeoutError(f"the call did not finish within {seconds:g} s") from None
+            return False
+        self.result()
         return True
 
     def is_completed(self) -> bool:
         return self.outcome.done()
 
     def exception(self) -> BaseException | None:
-        return self.outcome.exception() if self.outcome.done() else None
+        error = self.outcome.exception() if self.outcome.done() else None
+        if error is not None and not in_background():
+            self._failures.mark_seen(self.source)
+        return error
 
     def get_future(self) -> Any:
+        # PyTorch does not tell whether a future was awaited. DDP awaits those that it takes during a backward pass.
+        awaited = torch._C._current_graph_task_id() != _NO_BACKWARD_PASS
+
         # C++ callers, such as DDP's reducer, would take the argument of `set_exception` for a result. They do see an
         # exception that a callback raises.
         def tensors(_: Any) -> list[torch.Tensor]:
+            if awaited and self.outcome.exception():
+                self._failures.mark_seen(self.source)
             self.outcome.result()
             return self.tensors
 
@@ -93,10 +117,10 @@ class GpuWork(Work):
         super().__init__(tensors)
         self._launch, self._event, self._stream = launch, torch.cuda.Event(), None
 
-    def mark(self, stream: Any) -> None:
-        """All of the work is now on `stream`."""
+    def mark(self, stream: Any, check: Callable[[], None]) -> None:
+        """All of the work is now on `stream`. `check` raises what its communicator has found."""
         self._event.record(stream)
-        self._stream = stream
+        self._stream, self._check = stream, check
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         current = torch.cuda.current_stream(self._enqueued().device_index)
@@ -107,7 +131,17 @@ class GpuWork(Work):
                 if time.monotonic() > deadline:
                     raise RankTimeoutError(f"the call did not finish within {timeout.total_seconds():g} s")
                 time.sleep(_POLL_SECONDS)
+            self.result()
         return True
+
+    def exception(self) -> BaseException | None:
+        """What is known so far. A kernel that fails also ends, so `is_completed` does not tell."""
+        try:
+            if self._stream is not None:
+                self._check()
+        except AllsumError as error:
+            return error if isinstance(error, RankError) else None  # or else the group has been destroyed since
+        return None
 
     def is_completed(self) -> bool:
         self._enqueued()
@@ -138,3 +172,6 @@ class JointWork(Work):
 
     def is_completed(self) -> bool:
         return all(part.is_completed() for part in self._parts)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (part.exception() for part in self._parts)), None)
