@@ -23,7 +23,8 @@ DEVICE Vector<T, Length> normalized(const Vector<T, Length>& x, float scale, con
 }
 
 template <class Row, class Held, class T, class W>
-DEVICE void normalize_row(Row& row, Held x, const W* weight, float eps, T* out) {
+DEVICE void normalize_row(Row& row, Held x, const W* weight, float eps, Rows<T> out) {
+  const auto weights = row.shared_row(weight);
   float sums[Row::kVectors];
   UNROLL for (int v = 0; v < Row::kVectors; ++v) sums[v] = lanes_sum<Row::kLanes>(sum_of_squares(x[v]));
   UNROLL for (int span = 1; span < Row::kVectors; span *= 2) {
@@ -33,9 +34,7 @@ DEVICE void normalize_row(Row& row, Held x, const W* weight, float eps, T* out) 
   if (!row.reduce_runs(squares)) return;
   row.keep_packed(x);
   float scale = inverse_rms(squares.value, row.width, eps);
-  UNROLL for (int v = 0; v < Row::kVectors; ++v) {
-    row.store(out, v, normalized(x[v], scale, row.load_shared_row(weight, v)));
-  }
+  row.store_vectors(out, [&](int v) { return normalized(x[v], scale, weights(v)); });
 }
 
 template <class T, class W> struct RmsNorm {
@@ -46,7 +45,7 @@ template <class T, class W> struct RmsNorm {
   double eps;
 
   template <class Row> DEVICE void operator()(Row& row) const {
-    normalize_row(row, row.load(x), weight.data, float(eps), out[row.index]);
+    normalize_row(row, row.load(x), weight.data, float(eps), out);
   }
 };
 
@@ -62,9 +61,9 @@ template <class T, class W> struct AddRmsNorm {
     auto residuals = row.load(residual);
     UNROLL for (int v = 0; v < Row::kVectors; ++v) {
       sums.vectors[v] = Vector<T, Row::kLength>::of([&](int i) { return sums[v][i] + residuals[v][i]; });
-      if (Row::kStores) row.store(total[row.index], v, sums[v]);
     }
-    normalize_row(row, sums, weight.data, float(eps), normed[row.index]);
+    if (Row::kStores) row.store_vectors(total, [&](int v) { return sums[v]; });
+    normalize_row(row, sums, weight.data, float(eps), normed);
   }
 };
 
@@ -100,7 +99,7 @@ template <class T, class W> struct RmsNormBackward {
       }
       bool reduced = row.reduce(sums);
       row.keep_packed(values), row.keep_packed(grads), row.keep_packed(weights);
-      if (!reduced || !row.holds(0)) continue;
+      if (!reduced || row.may_skip_stores()) continue;
       float scale = inverse_rms(sums.squares, row.width, float(eps));
       float along_x = sums.product / float(row.width) * scale;
       row.store(dx, [&](int v, int i) {

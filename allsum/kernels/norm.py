@@ -28,8 +28,8 @@ from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.streams import Stream
 
 _HEADER = "kernels/norm.cuh"
-RMS_NORM = RowKernel(_HEADER, "RmsNorm", Tuning(8, 64, 8, 8), numbers="d")
-ADD_RMS_NORM = RowKernel(_HEADER, "AddRmsNorm", Tuning(4, 64, 8, 8), numbers="d")
+RMS_NORM = RowKernel(_HEADER, "RmsNorm", Tuning(8, 64, 8, 8), numbers="d", shared=1)
+ADD_RMS_NORM = RowKernel(_HEADER, "AddRmsNorm", Tuning(4, 64, 8, 8), numbers="d", shared=2)
 RMS_NORM_BACKWARD = RowKernel(_HEADER, "RmsNormBackward", Tuning(4, 128, 16, 16), numbers="d", persistent=True)
 
 _SUM_THREADS = 1024  # as in sum_shares

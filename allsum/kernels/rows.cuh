@@ -4,7 +4,7 @@
 // An operation is a struct of its operands, with a `Reduction` and an `operator()(Row&)` that serves every tile.
 #pragma once
 
-#include "kernels/team.cuh"
+#include "kernels/unaligned.cuh"
 
 namespace allsum {
 
@@ -43,13 +43,15 @@ struct RowGrid {
   int64 parts;  // blocks for each row
 };
 
-// In a `Ragged` row, whose width is not whole vectors, a vector's elements lie `Lanes` apart. A warp's narrow accesses
-// are then neighbours, and need no alignment.
+// A `Ragged` row's width is not whole vectors, so it may start anywhere. A wide one is still moved in vectors, by
+// unaligned.cuh. A narrow one would be mostly ends, so it is interleaved: a vector's elements lie `Lanes` apart, and
+// the team's narrow accesses are neighbours.
 template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Row {
  public:
   static constexpr int kLanes = Lanes, kVectors = Vectors, kLength = kVectorLength<T>;
   static constexpr int kRun = Lanes * Vectors * kLength;
   static constexpr bool kStores = RowScope != Scope::kSummarize;  // an output may be an input that is read again
+  static constexpr bool kInterleaved = Ragged && RowScope == Scope::kLanes, kUnaligned = Ragged && !kInterleaved;
   template <class U> using Piece = Vector<U, kLength>;
 
   template <class U> struct Held {
@@ -62,7 +64,7 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
 
   DEVICE explicit Row(const RowGrid& grid) : width(grid.width), grid_(grid) {
     part_ = kParted ? blockIdx.x % uint32(grid.parts) : 0;
-    first_ = int64(thread() / Lanes) * kRun + thread() % Lanes * (Ragged ? 1 : kLength);
+    first_ = int64(thread() / Lanes) * kRun + thread() % Lanes * (kInterleaved ? 1 : kLength);
     go_to(kParted ? blockIdx.x / uint32(grid.parts) : int64(blockIdx.x) * teams_in_block());
   }
 
@@ -70,45 +72,59 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
   DEVICE uint32 thread() const { return RowScope == Scope::kLanes ? threadIdx.x % Lanes : part_ * blockDim.x + threadIdx.x; }
   DEVICE bool leads() const { return thread() == 0 && remaining_ > 0; }
   DEVICE bool holds(int v) const { return offset(v, 0) < remaining_; }
+  DEVICE bool may_skip_stores() const { return kUnaligned ? remaining_ + in_run() <= 0 : !holds(0); }
 
   DEVICE bool holds_column(int64 column) const {
     int64 distance = column - first_;
-    return distance >= 0 && distance < remaining_ && int(distance) % (Ragged ? Lanes : Lanes * kLength) < (Ragged ? 1 : kLength);
+    constexpr int kNeighbours = kInterleaved ? 1 : kLength;
+    return distance >= 0 && distance < min(remaining_, kRun) && int(distance) % (Lanes * kNeighbours) < kNeighbours;
   }
 
   // Element `i` of this thread's vector `v` is in column `first_column() + offset(v, i)`.
   DEVICE int64 first_column() const { return first_; }
-  static DEVICE int offset(int v, int i) { return v * Lanes * kLength + i * (Ragged ? Lanes : 1); }
-
-  template <Access How = Access::kPlain, class U>
-  DEVICE Piece<U> load(const U* row, int v, Padding padding = Padding::kZero) const {
-    const U* address = row + first_ + offset(v, 0);
-    if constexpr (Ragged) return Piece<U>::gather(address, Lanes, remaining_ - offset(v, 0), padding);
-    else return Piece<U>::template load_if<How>(holds(v), address, padding);
-  }
+  static DEVICE int offset(int v, int i) { return v * Lanes * kLength + i * (kInterleaved ? Lanes : 1); }
 
   template <class U> DEVICE Held<U> load(Rows<const U> rows, Padding padding = Padding::kZero) const {
-    const U* row = rows[index];
+    const U* own = rows[index] + first_;
     Held<U> held;
-    UNROLL for (int v = 0; v < Vectors; ++v) held.vectors[v] = load(row, v, padding);
+    if constexpr (kUnaligned) {
+      Run<U>::load(held.vectors, own - in_run(), remaining_ + in_run(), thread() < Lanes, padding);
+    } else {
+      UNROLL for (int v = 0; v < Vectors; ++v) held.vectors[v] = load<Access::kPlain>(own, v, padding);
+    }
     return held;
   }
 
-  // After a reduction, a vector of a row that all rows share. It may pass the stores before it.
-  template <class U> DEVICE Piece<U> load_shared_row(const U* row, int v) const {
-    return load<Access::kConstant>(row + late_zero_, v);
+  // A function that loads vector `v` of an aligned row that all rows share. Make it before a reduction and call it
+  // after. Its loads may pass the stores before them.
+  template <class U> DEVICE auto shared_row(const U* row) const {
+    const int last = (remaining_ - 1) / (Lanes * kLength) * (Lanes * kLength), count = remaining_ - last;
+    Piece<U> tail = Piece<U>::filled(Padding::kZero);
+    if (kUnaligned && count > 0 && count < kLength) tail = Piece<U>::gather(row + first_ + last, 1, count, Padding::kZero);
+    return [this, row, tail](int v) {
+      const U* own = row + late_zero_ + first_;
+      if constexpr (!kUnaligned) return load<Access::kConstant>(own, v, Padding::kZero);
+      else return tail.template replaced_if<Access::kConstant>(offset(v, kLength) <= remaining_, own + offset(v, 0));
+    };
   }
 
-  template <class U> DEVICE void store(U* row, int v, const Piece<U>& vector) const {
-    U* address = row + first_ + offset(v, 0);
-    if constexpr (Ragged) vector.scatter(address, Lanes, remaining_ - offset(v, 0));
-    else vector.store_if(holds(v), address);
+  // Stores `piece(v)` for each vector that this thread holds.
+  template <class U, class Function> DEVICE void store_vectors(Rows<U> rows, Function piece) const {
+    U* own = rows[index] + first_;
+    if constexpr (kUnaligned) {
+      Run<U>::store(own - in_run(), remaining_ + in_run(), piece);
+    } else {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        auto is_inside = [&](int i) { return offset(v, i) < remaining_; };
+        if constexpr (kInterleaved) piece(v).scatter_if(is_inside, own + offset(v, 0), Lanes);
+        else piece(v).store_if(holds(v), own + offset(v, 0));
+      }
+    }
   }
 
   // Stores `value(v, i)` for each element that this thread holds.
   template <class U, class Function> DEVICE void store(Rows<U> rows, Function value) const {
-    U* row = rows[index];
-    UNROLL for (int v = 0; v < Vectors; ++v) store(row, v, Piece<U>::of([&](int i) { return value(v, i); }));
+    store_vectors(rows, [&](int v) { return Piece<U>::of([&](int i) { return value(v, i); }); });
   }
 
   // Turns each thread's `value` into the row's. If this returns false, a later kernel finishes the row.
@@ -154,6 +170,16 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
  private:
   static constexpr bool kParted = RowScope != Scope::kLanes && RowScope != Scope::kBlock;
 
+  template <class U> using Run = UnalignedRun<U, kLength, Vectors>;
+
+  // The columns of its warp's run that come before this thread's first.
+  static DEVICE int in_run() { return threadIdx.x % Lanes * kLength; }
+
+  template <Access How, class U> DEVICE Piece<U> load(const U* own, int v, Padding padding) const {
+    if constexpr (kInterleaved) return Piece<U>::gather(own + offset(v, 0), Lanes, remaining_ - offset(v, 0), padding);
+    else return Piece<U>::template load_if<How>(holds(v), own + offset(v, 0), padding);
+  }
+
   static DEVICE uint32 teams_in_block() { return RowScope == Scope::kLanes ? blockDim.x / Lanes : 1; }
 
   DEVICE int64 teams_in_grid() const {
@@ -163,7 +189,7 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
   DEVICE void go_to(int64 block_row) {
     block_row_ = block_row;
     index = block_row + (RowScope == Scope::kLanes ? threadIdx.x / Lanes : 0);
-    remaining_ = int(min(width - first_, int64(kRun)));
+    remaining_ = int(min(width - first_, int64(kRun + (kUnaligned ? kLength : 0))));
     if (RowScope == Scope::kLanes && index >= grid_.rows) index = grid_.rows - 1, remaining_ = 0;
   }
 

@@ -22,6 +22,7 @@ PORTABLE_CLUSTER_BLOCKS, MOST_CLUSTER_BLOCKS = 8, 16
 SHARED_BLOCK_WARPS = 4  # of a block that holds several narrow rows
 SPLIT_WARPS = 8  # few, so that one wide row makes enough blocks to fill the GPU
 SUMMARY_BYTES = 8  # the largest reduction of a row that may be split
+_INTERLEAVED_VECTORS, _INTERLEAVED_REGISTERS = 4, 128  # each element in flight takes a register of its own
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,10 @@ def choose_tile(width: int, dtype: DType, tuning: Tuning, clusters: bool) -> Til
     """It never depends on the number of rows, so neither do a row's bits."""
     count, ragged = -(-width * dtype.itemsize // VECTOR_BYTES), is_ragged(width, dtype)
     vectors, registers = tuning.vectors, tuning.registers
-    if ragged:  # each element in flight takes a register of its own
-        vectors, registers = min(vectors, 4), 128
-    if count <= WARP * vectors:
+    if count <= WARP * (min(vectors, _INTERLEAVED_VECTORS) if ragged else vectors):
         slots = power_of_two_at_least(count)
         lanes = min(WARP, max(1, slots // 2))
+        registers = _INTERLEAVED_REGISTERS if ragged else registers
         return Tile("Lanes", lanes, slots // lanes, SHARED_BLOCK_WARPS, 1, ragged, registers)
 
     runs = -(-count // (WARP * vectors))
@@ -89,6 +89,7 @@ class RowKernel:
     tuning: Tuning
     numbers: str = ""
     per_row: Sequence[int] = ()  # which operands have one value for each row
+    shared: int | None = None  # which operand is one row for all, and so must be aligned
     persistent: bool = False  # whether its teams loop over the rows
 
     def tile(self, width: int, dtype: DType, clusters: bool) -> Tile:
@@ -119,7 +120,7 @@ def require_per_row(
             require_shape(operand, rows.shape[:-1], rows)
 
 
-def _describe(operand: Operand | None, per_row: bool, ragged: bool) -> bytes:
+def _describe(operand: Operand | None, per_row: bool, any_alignment: bool) -> bytes:
     """The fields of `Rows` after its pointer. An operand that they cannot describe is staged."""
     if operand is None:
         return b""
@@ -128,11 +129,11 @@ def _describe(operand: Operand | None, per_row: bool, ragged: bool) -> bytes:
     usable = len(axes) < 2 or (len(axes) == 2 and axes[0][0] * axes[1][0] ** 2 < 1 << 64)
     if not per_row:
         usable &= shape[-1] == 1 or strides[-1] == operand.dtype.itemsize
-        if not ragged:
+        if not any_alignment:
             usable &= math.gcd(operand.residue, *(stride for _, stride in axes)) % VECTOR_BYTES == 0
     if not usable:
         operand.stage()
-        return _describe(operand, per_row, ragged)
+        return _describe(operand, per_row, any_alignment)
     inner_rows, row_bytes = axes[-1] if axes else (1, 0)
     jump = (axes[0][1] - inner_rows * row_bytes, -(-(1 << 64) // inner_rows)) if len(axes) == 2 else (0, 0)
     return struct.pack("qqQq", row_bytes, *jump, NUMBER_CODES[operand.dtype])
@@ -151,7 +152,7 @@ class RowLaunch:
         self._fields = [
             field
             for index, operand in enumerate(operands)
-            for field in (0, _describe(operand, index in kernel.per_row, tile.ragged))
+            for field in (0, _describe(operand, index in kernel.per_row, tile.ragged and index != kernel.shared))
         ]
 
         teams_in_block = tile.threads // tile.lanes if tile.scope == "Lanes" else 1

@@ -12,6 +12,10 @@ enum class Padding { kZero, kMinusInfinity };
 
 enum class Access { kPlain, kOnce, kConstant };  // as the loads in primitives.cuh
 
+template <int Count, int Words> DEVICE void drop_words_if(bool wanted, uint32 (&words)[Words]) {
+  UNROLL for (int w = 0; w < Words - Count; ++w) words[w] = wanted ? words[w + Count] : words[w];
+}
+
 template <class T, int Length> struct Vector {
   static constexpr int kBytes = Length * sizeof(T);
   static constexpr int kWords = (kBytes + 3) / 4;
@@ -45,10 +49,27 @@ template <class T, int Length> struct Vector {
     return result;
   }
 
-  // The elements at `address`, `address + stride` and so on that lie before `address + limit`; then `padding`.
-  static DEVICE Vector gather(const T* address, int stride, int limit, Padding padding) {
+  // The elements from `first` on of `low` followed by `high`. `first` is below `Length`.
+  static DEVICE Vector window(const Vector& low, const Vector& high, int first) {
+    static_assert(kWords == 4 || kWords == 8);
+    const int bytes = first * sizeof(T);
+    uint32 both[2 * kWords];
+    UNROLL for (int w = 0; w < kWords; ++w) both[w] = low.words[w], both[kWords + w] = high.words[w];
+    // Registers cannot be indexed, so the words move by one bit of the distance at a time.
+    if constexpr (kWords > 4) drop_words_if<4>(bytes & 16, both);
+    drop_words_if<2>(bytes & 8, both);
+    drop_words_if<1>(bytes & 4, both);
+    Vector result;
+    UNROLL for (int w = 0; w < kWords; ++w) {
+      result.words[w] = sizeof(T) == 4 ? both[w] : __funnelshift_r(both[w], both[w + 1], 8 * bytes);
+    }
+    return result;
+  }
+
+  // Element `i` is `address[i * stride]` if `wanted(i)`, and otherwise `padding`.
+  template <class Test> static DEVICE Vector gather_if(Test wanted, const T* address, int stride, Padding padding) {
     T fill = filled(padding).element(0);
-    auto at = [&](int i) { return i * stride < limit ? address[i * stride] : fill; };
+    auto at = [&](int i) { return wanted(i) ? address[i * stride] : fill; };
     Vector result;
     UNROLL for (int w = 0; w < kWords; ++w) {
       if constexpr (sizeof(T) == 4) result.words[w] = bit_cast<uint32>(at(w));
@@ -57,15 +78,24 @@ template <class T, int Length> struct Vector {
     return result;
   }
 
-  DEVICE void scatter(T* address, int stride, int limit) const {
+  // The elements at `address`, `address + stride` and so on that lie before `address + limit`; then `padding`.
+  static DEVICE Vector gather(const T* address, int stride, int limit, Padding padding) {
+    return gather_if([&](int i) { return i * stride < limit; }, address, stride, padding);
+  }
+
+  template <class Test> DEVICE void scatter_if(Test wanted, T* address, int stride) const {
     UNROLL for (int i = 0; i < Length; ++i) {
-      if (i * stride < limit) address[i * stride] = element(i);
+      if (wanted(i)) address[i * stride] = element(i);
     }
   }
 
   // Whole 16-byte vectors, aligned.
   template <Access How = Access::kPlain> static DEVICE Vector load_if(bool wanted, const void* address, Padding padding) {
-    Vector result = filled(padding);
+    return filled(padding).template replaced_if<How>(wanted, address);
+  }
+
+  template <Access How> DEVICE Vector replaced_if(bool wanted, const void* address) const {
+    Vector result = *this;
     UNROLL for (int w = 0; w < kWords; w += 4) {
       const uint32* source = static_cast<const uint32*>(address) + w;
       if constexpr (How == Access::kConstant) load_constant(result.words + w, source, wanted);

@@ -35,6 +35,12 @@ def test_row_kernels_compile(kernel, arguments, arch, width):
     assert arch != "sm_90" or binary.spilled_bytes == 0
 
 
+@pytest.mark.parametrize(("kernel", "arguments"), ROW_KERNELS)
+def test_row_kernels_compile_for_ragged_rows(kernel, arguments):
+    binary = compile_for_gpu(kernel.source(arguments, kernel.tile(50257, BFLOAT16, clusters=True)), "sm_90")
+    assert "warning" not in binary.log, binary.log
+
+
 @pytest.mark.parametrize("arch", [*ARCHES, "sm_75"])
 def test_the_other_kernels_compile_without_spills(arch):
     halves = Walk.over((64, 4096), [(16384, 2)] * 5, 2)

@@ -7,8 +7,10 @@ import torch
 import allsum.kernels
 from tests.kernels.cases import CASES, ELEMENTWISE, ROWS, TOKENS
 from tests.kernels.helpers import (
+    GPU,
     VIEWS,
     as_tuple,
+    assert_accurate,
     assert_guards_intact,
     assert_same_bits,
     laid_out,
@@ -42,6 +44,28 @@ def test_any_view_gives_the_same_bits_and_touches_nothing_else(kernels, name, vi
             assert_guards_intact(out)
         for array, memory in zip(views, before, strict=True):
             assert_same_bits(memory_of(array), memory)
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", [*ROWS, "argmax"])
+def test_a_ragged_row_has_the_same_bits_at_every_alignment(name, dtype):
+    """These rows end just before, at and after the end of a warp's run, wherever they start."""
+    case = CASES[name]
+    for width in (2047, 2049, 4095, 4102, 4105, 50257):
+        inputs = case.inputs((9, width), dtype)
+        expected = as_tuple(case.call(GPU, name, inputs))
+        if name in ROWS:
+            assert_accurate(expected, case.formula, *inputs)
+        for shift in range(1, 8):
+            moved = [poisoned(array.shape, array.dtype, shift * array.itemsize) for array in inputs]
+            for target, array in zip(moved, inputs, strict=True):
+                target[...] = array
+            outs = [poisoned(array.shape, array.dtype, 3 * shift % 8 * array.itemsize) for array in expected]
+            case.call(GPU, name, moved, out=as_out(outs))
+            for out, wanted in zip(outs, expected, strict=True):
+                assert_same_bits(out, wanted)
+                assert_guards_intact(out)
 
 
 @on_every_device
