@@ -181,9 +181,23 @@ def test_a_mask_that_is_edited_between_calls(mode, device):
     with mode():
         mask = create_causal_mask(model.config, torch.zeros(2, 11, 1, device=device), padding, None)
         for prefix in (0, 4, 6):
-            mask[..., :prefix] = True
+            mask.data[..., :prefix] = True  # which PyTorch does not count as an edit
             expected = eager(tokens, torch.where(mask, 0, -1e30)).logits
             torch.testing.assert_close(model(tokens, mask).logits, expected, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_edited_between_layers(mode):
+    def show_a_prefix(layer, arguments, keywords):
+        mask = keywords["attention_mask"]
+        mask[..., :4] = True if mask.dtype == torch.bool else 0
+
+    def run(model):
+        model.model.layers[1].register_forward_pre_hook(show_a_prefix, with_kwargs=True)
+        with mode():
+            return model(**batch("cpu", "right")).logits
+
+    torch.testing.assert_close(*both("llama", "cpu", run), rtol=1e-4, atol=5e-5)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -223,7 +237,10 @@ def test_the_usual_masks_reach_the_kernels_as_a_window(layout, mode, monkeypatch
         ("markuplm", "matches"),  # its layers do not say if they are causal
         ("modernbert", "matches"),  # has a window on both sides
         ("recurrent_gemma", "matches"),  # carries the outputs of padding on to real tokens
+        ("paligemma", "matches"),  # has a causal mask on layers that are not causal
+        ("pegasus_x", "matches"),  # likewise, in its decoder
         ("vit", "matches"),
+        ("bridgetower", "refused"),  # its layers claim to be causal, and get no mask
         ("mpt", "refused"),
         ("mamba", "never calls allsum"),
     ],
@@ -236,10 +253,10 @@ def test_a_sample_of_the_sweep(model_type, verdict):
 
 
 def test_the_sweep_notices_a_dropped_mask(monkeypatch):
-    from allsum.integrations.transformers import attention
+    from allsum.integrations.transformers import attention, masks
     from tests.integrations.transformers_sweep import check
 
-    monkeypatch.setattr(attention, "read_mask", lambda *_: attention.Masking(causal=True))
+    monkeypatch.setattr(attention, "read_mask", lambda *_: masks.Masking(causal=True))
     assert check("llama")[0] == "wrong"
 
 

@@ -17,6 +17,7 @@ import huggingface_hub.constants
 import torch
 import transformers
 from torch.nn.functional import pad
+from transformers.models.auto import modeling_auto
 
 import allsum.integrations.transformers  # noqa: F401
 from tests.integrations.small_models import VOCABULARY, build, model_class, require_small, small_configs
@@ -27,6 +28,11 @@ REFUSAL = "not supported|cannot use"
 LENGTH, PROMPT = 14, 9
 PADDINGS = {"no": slice(0), "left": slice(3), "right": slice(10, None)}
 FAILURES = ("wrong", "crashed")
+LANGUAGE_MODELS = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES,
+}
 
 
 def text(padding, length=LENGTH):
@@ -49,7 +55,7 @@ def second_mask(model, inputs):
 def forward(model, padding, length=LENGTH, **options):
     """The outputs of the tokens that are not padding."""
     inputs = text(padding, length)
-    if hasattr(model, "get_text_features") and hasattr(model.config, "vision_config"):  # CLIP and its kin need both
+    if hasattr(model.config, "vision_config") and not model.can_generate():  # CLIP and its kin need both
         options["pixel_values"] = image(model.config.vision_config)
         inputs["input_ids"][:, min(length, PROMPT) - 1] = VOCABULARY - 1  # the end of text, whose output they take
     options |= second_mask(model, inputs)
@@ -169,7 +175,7 @@ def check(model_type):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", default=sorted(transformers.CONFIG_MAPPING.keys()))
-    model_types, counts = parser.parse_args().model_types, collections.Counter()
+    model_types, counts = parser.parse_args().model_types, collections.defaultdict(collections.Counter)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some default configs name a model on the hub
@@ -177,10 +183,11 @@ def main():
     for model_type in model_types:
         with contextlib.redirect_stdout(io.StringIO()):  # some models print
             verdict, details = check(model_type)
-        counts[verdict] += 1
+        counts["causal and text encoders" if model_type in LANGUAGE_MODELS else "others"][verdict] += 1
         print(f"{model_type:32} {verdict:20}{details}", flush=True)
-    print(f"transformers {transformers.__version__}:", ", ".join(f"{n} {verdict}" for verdict, n in counts.items()))
-    raise SystemExit(any(counts[verdict] for verdict in FAILURES))
+    for group, verdicts in counts.items():
+        print(f"transformers {transformers.__version__}, {verdicts.total()} {group}: {dict(verdicts.most_common())}")
+    raise SystemExit(any(verdicts[verdict] for verdicts in counts.values() for verdict in FAILURES))
 
 
 if __name__ == "__main__":

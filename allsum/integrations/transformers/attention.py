@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from allsum.integrations.torch import flash_attention, flash_attention_varlen
-from allsum.integrations.transformers.masks import Masking, read_mask, same_sequence, selected
+from allsum.integrations.transformers.masks import read_mask, same_sequence, selected, without_mask
 
 # Models hand the keywords of their own call down to each layer. These are meant for other parts than attention.
 HARMLESS = frozenset({
@@ -22,7 +22,7 @@ HARMLESS = frozenset({
 
 # A padding token that sees no key gets zeros, as in "sdpa". In these models its output flows on to real tokens, so it
 # gets the mean of the values, as in "eager".
-READS_PADDING = frozenset({"recurrent_gemma"})
+READS_PADDING = frozenset({"recurrent_gemma", "blt_local_encoder", "blt_local_decoder", "blt_patcher"})
 
 
 def attend(
@@ -61,10 +61,10 @@ def attend(
         offsets = cu_seq_lens_q, cu_seq_lens_k
 
     if attention_mask is None:
-        masking = Masking(causal=bool(getattr(module, "is_causal", False) if is_causal is None else is_causal))
+        masking = without_mask(module, is_causal)
     else:
         window = sliding_window if isinstance(sliding_window, int) else None
-        masking = read_mask(attention_mask, queries, keys, window, offsets)
+        masking = read_mask(module, attention_mask, queries, keys, window, offsets)
     if position_bias is not None:
         masking = masking.plus(position_bias)
     if indices is not None:

@@ -3,6 +3,7 @@
 Models slice, extend and edit their masks on the way, so only a mask's contents say what it hides.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,15 +37,19 @@ class _Reading(NamedTuple):
     state: object  # all that it depends on
     offsets: Offsets | None  # held, so that no other tensor takes their address
     masking: Masking | None
+    layers: set[int]  # that have used it. When one returns, another pass has begun
 
 
 def build_mask(**arguments: Any) -> Tensor | None:
-    """The kind of mask that the model's code is written for."""
-    knows_booleans, knows_causality = _abilities(type(arguments.get("config")))
+    """The kind of mask that the model's code is written for. It is left out only if `is_causal` can stand in."""
+    config = arguments.get("config")
+    knows_booleans, knows_causality = _abilities(type(config))
+    if not knows_causality or getattr(config, "use_bidirectional_attention", None):  # as PaliGemma has
+        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     if not knows_booleans:
         return eager_mask(**arguments)
     # No mask means that the queries are the last of the keys, which is untrue of a prompt in a static cache.
-    if not knows_causality or arguments["q_length"] not in (1, arguments["kv_length"]):
+    if arguments["q_length"] not in (1, arguments["kv_length"]):
         arguments["allow_is_causal_skip"] = False
     if torch.compiler.is_compiling():
         return sdpa_mask(**arguments)
@@ -55,15 +60,31 @@ def build_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
+def without_mask(layer: Any, is_causal: bool | None) -> Masking:
+    """What a layer means by passing no mask."""
+    if is_causal is not None:
+        return Masking(causal=is_causal)
+    causal = getattr(layer, "is_causal", False)
+    if causal and hasattr(layer, "config") and not _abilities(type(layer.config))[1]:
+        # `build_mask` left none out, so "eager" would hide nothing.
+        raise ValueError(f'{type(layer).__name__} is causal and has no mask, which is not supported; use "eager"')
+    return Masking(causal=causal)
+
+
 @torch.compiler.assume_constant_result
 def _abilities(config_class: Any) -> tuple[bool, bool]:
-    """Whether the model takes boolean masks, and whether its layers say if they are causal, as flash-attn needs."""
-    models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
+    """Whether the model takes boolean masks, and whether "sdpa" and flash-attn both trust its layers' `is_causal`."""
+    models = _models_of(config_class)
     if models and not any(model._can_set_attn_implementation() for model in models):
         kind = config_class.model_type
         raise ValueError(f'{kind} models compute attention by themselves, so they cannot use "allsum"')
-    flash = any(model._supports_flash_attn for model in models)
-    return flash or any(model._supports_sdpa for model in models), flash
+    sdpa, flash = any(model._supports_sdpa for model in models), any(model._supports_flash_attn for model in models)
+    return sdpa or flash, sdpa and flash
+
+
+@functools.cache
+def _models_of(config_class: Any) -> list[Any]:
+    return [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -72,21 +93,25 @@ def _subclasses(base: Any) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
-def read_mask(mask: Tensor, queries: int, keys: int, window: int | None, offsets: Offsets | None) -> Masking:
+def read_mask(
+    layer: object, mask: Tensor, queries: int, keys: int, window: int | None, offsets: Offsets | None
+) -> Masking:
     """Options that hide what `mask` does, within each packed sequence if there are `offsets`.
 
     Kernels never read the tiles outside `causal` and `window`, so those replace a mask of `build_mask` that equals
-    them. Comparing waits for the device, so the answer stays on the mask for the other layers, until an edit.
+    them. Comparing waits for the device, so the answer stays on the mask for the other layers of this pass,
+    unless one edits it.
     """
     if queries == 1 or is_tracing(mask) or not hasattr(mask, "allsum_reading") or mask.shape[2:] != (queries, keys):
         return Masking(bias=mask)
     tensors = mask, *(offsets or ())
     if any(tensor.is_inference() for tensor in tensors):  # such a tensor does not count its edits
         return _simplest(mask, window, offsets) or Masking(bias=mask)
-    state = window, torch.is_inference_mode_enabled(), [(tensor.data_ptr(), tensor._version) for tensor in tensors]
-    if mask.allsum_reading is None or mask.allsum_reading.state != state:
-        mask.allsum_reading = _Reading(state, offsets, _simplest(mask, window, offsets))
-    return mask.allsum_reading.masking or Masking(bias=mask)
+    state, reading = (window, [(tensor.data_ptr(), tensor._version) for tensor in tensors]), mask.allsum_reading
+    if reading is None or reading.state != state or id(layer) in reading.layers:
+        reading = mask.allsum_reading = _Reading(state, offsets, _simplest(mask, window, offsets), set())
+    reading.layers.add(id(layer))
+    return reading.masking or Masking(bias=mask)
 
 
 def _simplest(mask: Tensor, window: int | None, offsets: Offsets | None) -> Masking | None:
