@@ -239,6 +239,7 @@ def test_the_usual_masks_reach_the_kernels_as_a_window(layout, mode, monkeypatch
         ("recurrent_gemma", "matches"),  # carries the outputs of padding on to real tokens
         ("paligemma", "matches"),  # has a causal mask on layers that are not causal
         ("pegasus_x", "matches"),  # likewise, in its decoder
+        ("aimv2", "matches"),  # likewise, in its text encoder
         ("vit", "matches"),
         ("bridgetower", "refused"),  # its layers claim to be causal, and get no mask
         ("mpt", "refused"),

@@ -55,7 +55,8 @@ def second_mask(model, inputs):
 def forward(model, padding, length=LENGTH, **options):
     """The outputs of the tokens that are not padding."""
     inputs = text(padding, length)
-    if hasattr(model.config, "vision_config") and not model.can_generate():  # CLIP and its kin need both
+    is_language_model = model.can_generate() or model.config.model_type in LANGUAGE_MODELS
+    if hasattr(model.config, "vision_config") and not is_language_model:  # CLIP and its kin need both
         options["pixel_values"] = image(model.config.vision_config)
         inputs["input_ids"][:, min(length, PROMPT) - 1] = VOCABULARY - 1  # the end of text, whose output they take
     options |= second_mask(model, inputs)

@@ -41,15 +41,13 @@ class _Reading(NamedTuple):
 
 
 def build_mask(**arguments: Any) -> Tensor | None:
-    """The kind of mask that the model's code is written for. It is left out only if `is_causal` can stand in."""
+    """The kind of mask that the model's code is written for. A causal one is left out if `is_causal` can stand in."""
     config = arguments.get("config")
     knows_booleans, knows_causality = _abilities(type(config))
-    if not knows_causality or getattr(config, "use_bidirectional_attention", None):  # as PaliGemma has
-        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     if not knows_booleans:
         return eager_mask(**arguments)
-    # No mask means that the queries are the last of the keys, which is untrue of a prompt in a static cache.
-    if arguments["q_length"] not in (1, arguments["kv_length"]):
+    is_last = arguments["q_length"] in (1, arguments["kv_length"])  # a prompt in a static cache has slots after it
+    if not is_last or not knows_causality or _denies_causality(config):
         arguments["allow_is_causal_skip"] = False
     if torch.compiler.is_compiling():
         return sdpa_mask(**arguments)
@@ -60,13 +58,19 @@ def build_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
+def _denies_causality(config: Any) -> bool:
+    """PaliGemma and AIMv2 give a causal mask to layers whose `is_causal` is false."""
+    is_bidirectional = bool(getattr(config, "use_bidirectional_attention", None))
+    return is_bidirectional or getattr(config, "model_type", None) == "aimv2_text_model"
+
+
 def without_mask(layer: Any, is_causal: bool | None) -> Masking:
     """What a layer means by passing no mask."""
     if is_causal is not None:
         return Masking(causal=is_causal)
     causal = getattr(layer, "is_causal", False)
     if causal and hasattr(layer, "config") and not _abilities(type(layer.config))[1]:
-        # `build_mask` left none out, so "eager" would hide nothing.
+        # `build_mask` left out no causal one, so "eager" would hide nothing.
         raise ValueError(f'{type(layer).__name__} is causal and has no mask, which is not supported; use "eager"')
     return Masking(causal=causal)
 
