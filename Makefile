@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP := $(VENV)/bin/pip install --quiet
+PYTEST := $(VENV)/bin/pytest --numprocesses auto --dist loadfile
 
 # The extra that matches the driver, such as cu13. Empty where there is no driver.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
@@ -17,7 +18,13 @@ run: $(VENV)/.installed
 	$(VENV)/bin/allsum bench --ranks 2
 
 test: $(VENV)/.installed-for-tests
-	$(VENV)/bin/pytest $(ARGS)
+ifeq ($(EXTRA),)
+	$(PYTEST) $(ARGS)
+else
+# Workers share the GPU's channels, which limits their number: see CONTRIBUTING.md.
+	CUDA_DEVICE_MAX_CONNECTIONS=4 $(PYTEST) --maxprocesses 16 tests/kernels $(ARGS)
+	$(PYTEST) --maxprocesses 3 --ignore tests/kernels $(ARGS)
+endif
 
 lint: $(VENV)/.installed-for-tests
 	$(VENV)/bin/ruff check

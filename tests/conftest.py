@@ -1,6 +1,10 @@
 import os
 import signal
 
+import pytest
+
+from allsum.launch.binding import this_machine
+
 # `spawn` sets this for thread ranks, but CUDA reads it only once, and other tests may start CUDA first.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
@@ -10,3 +14,10 @@ for name in [name for name in os.environ if name.startswith("PET_")]:
 
 # A suite that a shell started in the background ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The cores that this process may use, which in a container can be far fewer than it sees."""
+    machine = this_machine()
+    return min(len(machine.allowed), machine.quota())

@@ -1,7 +1,5 @@
 """`allsum bench grid`, and the real NCCL, MPI and Gloo. Their agreement also proves what the bench expects."""
 
-import shutil
-import subprocess
 from statistics import geometric_mean
 
 import pytest
@@ -10,15 +8,12 @@ from allsum.bench.cases import COLLECTIVES
 from allsum.runtime import nccl
 from allsum.validation import gpu_count
 from tests.bench.helpers import QUICK, allsum, measured
+from tests.launch.helpers import use_mpi
 
 
 @pytest.fixture
-def mpi_environment():
-    pytest.importorskip("mpi4py")
-    if not shutil.which("mpirun"):
-        pytest.skip("needs mpirun")
-    version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, timeout=60).stdout
-    return {"MPI4PY_MPIABI": "mpich" if "HYDRA" in version else "openmpi"}  # a machine may have both
+def open_mpi(tmp_path, monkeypatch):
+    use_mpi("openmpi", tmp_path / "bin", monkeypatch)
 
 
 def assert_every_collective_ran(saved, peer):
@@ -28,16 +23,16 @@ def assert_every_collective_ran(saved, peer):
 
 
 @pytest.mark.parametrize("peer", ["mpi", "gloo"])
-def test_host_peers_give_what_the_bench_expects_of_every_collective(tmp_path, peer, mpi_environment):
+def test_host_peers_give_what_the_bench_expects_of_every_collective(tmp_path, peer, open_mpi):
     pytest.importorskip("torch")
     flags = "--sizes", "768K", "--ranks", 3, "--arrays", "ordinary", "--no-bfloat16", "--against", peer
-    _, saved = measured(tmp_path, "grid", *COLLECTIVES, *flags, **mpi_environment)
+    _, saved = measured(tmp_path, "grid", *COLLECTIVES, *flags)
     assert_every_collective_ran(saved, peer)
 
 
-def test_a_sweep_takes_several_peers_in_and_out_of_place(tmp_path, mpi_environment):
+def test_a_sweep_takes_several_peers_in_and_out_of_place(tmp_path, open_mpi):
     pytest.importorskip("torch")
-    output, saved = measured(tmp_path, "--against", "mpi,gloo", "-b4K", "-e4K", *QUICK, **mpi_environment)
+    output, saved = measured(tmp_path, "--against", "mpi,gloo", "-b4K", "-e4K", *QUICK)
     times = {(row["library"], row["in_place"]): row["time_us"] for row in saved["results"] if row["wrong"] == 0}
     assert len(times) == 6
     for peer in ("mpi", "gloo"):
@@ -67,9 +62,9 @@ def assert_summary_follows_from_results(saved, peer):
         assert least == pytest.approx(min(ratios))
 
 
-def test_the_summary_covers_every_rank_count_and_size(tmp_path, mpi_environment):
+def test_the_summary_covers_every_rank_count_and_size(tmp_path, open_mpi):
     flags = "--device", "cpu", "--ranks", "2,3", "--sizes", "16K,1M", "--no-bfloat16", "--plot", tmp_path / "grid.svg"
-    _, saved = measured(tmp_path, "grid", *flags, **mpi_environment)
+    _, saved = measured(tmp_path, "grid", *flags)
     assert [row["ranks"] for row in saved["results"]] == [2] * 6 + [3] * 6
     assert [summary["arrays"] for summary in saved["summary"]] == ["ordinary", "shared"]
     assert_summary_follows_from_results(saved, "mpi")

@@ -1,4 +1,3 @@
-import ctypes.util
 import os
 import subprocess
 import sys
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from allsum.launch.launchers import LAUNCHERS
-from tests.launch.helpers import ALLSUM_RUN, DEADLINE_SECONDS, MPI_FLAVOURS, find_mpirun, write_shell_script
+from tests.launch.helpers import ALLSUM_RUN, DEADLINE_SECONDS, mpi_flavours, use_mpi
 
 
 @pytest.fixture(autouse=True)
@@ -39,26 +38,9 @@ def start():
             process.wait(DEADLINE_SECONDS)
 
 
-@pytest.fixture(params=MPI_FLAVOURS)
+@pytest.fixture(params=mpi_flavours())
 def mpi(request, tmp_path, monkeypatch):
-    """Make `mpirun` and mpi4py's library those of one MPI, over shared memory, and return its name."""
-    flavour = request.param
-    write_shell_script(tmp_path / "bin" / "mpirun", f'exec {find_mpirun(flavour)} "$@"\n')
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    if flavour == "openmpi":
-        monkeypatch.setenv("MPI4PY_LIBMPI", "libmpi.so.40")
-        monkeypatch.setenv("OMPI_MCA_pml", "ob1")
-        monkeypatch.setenv("OMPI_MCA_btl", "self,vader")
-    else:
-        monkeypatch.setenv("HYDRA_IFACE", "lo")
-        monkeypatch.setenv("UCX_TLS", "self,sm")
-        if library := ctypes.util.find_library("mpich"):
-            # Debian renames the library that mpi4py's wheel links to.
-            found = next(Path("/usr/lib").glob(f"*/{library}"))
-            (tmp_path / "bin" / "libmpi.so.12").symlink_to(found)
-            monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-        monkeypatch.setenv("MPI4PY_LIBMPI", "libmpi.so.12")
-    return flavour
+    return use_mpi(request.param, tmp_path / "bin", monkeypatch)
 
 
 @pytest.fixture

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
+from allsum import cli
 from tests.launch.helpers import (
     DEADLINE_SECONDS,
     allsum_run,
@@ -83,11 +85,33 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     assert output_lines(allsum_run("-n", 2, "-x", f"PYTHONPATH={tmp_path}", "python", "-c", code)) == ["True"] * 2
 
 
-def test_a_missing_mpirun_is_one_line(monkeypatch):
+def test_a_missing_mpirun_is_one_line(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("PATH", "")
-    result = allsum_run("--mpi", write_script(""))
-    assert result.returncode == 1
-    assert result.stderr.startswith("allsum run: --mpi and remote hosts need mpirun")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    assert cli.main(["run", "--mpi", write_script("")]) == 1
+    assert capsys.readouterr().err.startswith("allsum run: --mpi and remote hosts need mpirun")
+
+
+@pytest.mark.parametrize(
+    ("variables", "chosen"),
+    [
+        ({}, "venv/bin"),
+        ({"MPI4PY_LIBMPI": "{}/venv/lib/libmpi.so.40"}, "venv/bin"),
+        ({"MPI4PY_LIBMPI": "libmpi.so.12"}, "system"),
+        ({"MPI4PY_MPIABI": "mpich"}, "system"),
+    ],
+)
+def test_of_two_mpiruns_the_one_of_mpi4pys_library_is_taken(monkeypatch, tmp_path, capsys, variables, chosen):
+    (tmp_path / "venv").mkdir()
+    for folder in ("venv/bin", "system"):
+        write_shell_script(tmp_path / folder / "mpirun", "")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
+    for name in ("MPI4PY_LIBMPI", "MPI4PY_MPIABI"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in (variables | {"PATH": "{}/system"}).items():
+        monkeypatch.setenv(name, value.format(tmp_path))
+    assert cli.main(["run", "--mpi", write_script("")]) == 1
+    assert f"{tmp_path / chosen}/mpirun is neither Open MPI's nor MPICH's" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -106,6 +130,8 @@ def loopback_hosts(mpi, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("OMPI_MCA_plm_rsh_agent", str(ssh))
     monkeypatch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
+    monkeypatch.setenv("PRTE_MCA_plm_ssh_agent", str(ssh))
+    monkeypatch.setenv("PRTE_MCA_prte_if_include", "lo")
     monkeypatch.setenv("HYDRA_LAUNCHER", "ssh")
     monkeypatch.setenv("HYDRA_LAUNCHER_EXEC", str(ssh))
 

@@ -34,6 +34,7 @@ class Hosts(contextlib.ExitStack):
             "PYTHONPATH": str(Path(__file__).parents[3]),
             "MPI4PY_LIBMPI": "libmpi.so.40",
             "OMPI_MCA_plm_rsh_agent": str(self.folder / "ssh"),
+            "PRTE_MCA_plm_ssh_agent": str(self.folder / "ssh"),
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl": "self,vader,tcp",
         }
