@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from allsum.bench.command import CsvOption, JsonOption
-from allsum.bench.kernels import start_pytorch
+from allsum.bench.kernels.suite import start_pytorch
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
 from allsum.bench.timing import copy_rate, time_on_host
 from allsum.collectives.startup import init

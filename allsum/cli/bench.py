@@ -6,17 +6,22 @@ from allsum.bench.command import run_command
 
 # Each is a Typer function with options of its own. Any other first argument belongs to the sweep of a collective.
 SUITES = {
-    "grid": "allsum.bench.grid:command",
-    "host": "allsum.bench.overhead:host",
-    "startup": "allsum.bench.overhead:startup",
-    "all_reduce_rms_norm": "allsum.bench.fused_norm:command",
+    "grid": "allsum.bench.collectives.grid:command",
+    "host": "allsum.bench.collectives.overhead:host",
+    "startup": "allsum.bench.collectives.overhead:startup",
+    "all_reduce_rms_norm": "allsum.bench.collectives.fused_norm:command",
+    "native": "allsum.bench.collectives.native:command",
+    "torch": "allsum.bench.collectives.torch_backend:command",
+    "launch": "allsum.bench.cluster.launch:command",
+    "recovery": "allsum.bench.cluster.recovery:command",
+    "network": "allsum.bench.cluster.network:command",
     "decode": "allsum.bench.decode:command",
-    "kernels": "allsum.bench.kernels:command",
-    "attention": "allsum.bench.attention:command",
+    "kernels": "allsum.bench.kernels.suite:command",
+    "attention": "allsum.bench.attention.suite:command",
 }
 
 
 def main(argv: list[str]) -> int:
     if argv and argv[0] in SUITES:
         return run_command(pkgutil.resolve_name(SUITES[argv[0]]), argv[1:], f"allsum bench {argv[0]}")
-    return run_command(pkgutil.resolve_name("allsum.bench.sweep:command"), argv, "allsum bench")
+    return run_command(pkgutil.resolve_name("allsum.bench.collectives.sweep:command"), argv, "allsum bench")

@@ -1,6 +1,6 @@
 """`allsum check`: test this machine."""
 
-from allsum.bench.check import command
+from allsum.bench.collectives.check import command
 from allsum.bench.command import run_command
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from allsum import settings
-from allsum.bench import options
+from allsum.bench.collectives import options
+from allsum.bench.collectives.tune import cross_overs, format_limit
 from allsum.bench.command import run_command
 from allsum.bench.report import format_bytes
-from allsum.bench.tune import cross_overs, format_limit
 from allsum.collectives.tuning import Hardware, default_tuning, load_tuning, tuning_path
 from allsum.errors import AllsumError
 from allsum.runtime import nccl

@@ -1,7 +1,7 @@
 """`allsum tune`: measure and save this machine's cross-overs."""
 
+from allsum.bench.collectives.tune import command
 from allsum.bench.command import run_command
-from allsum.bench.tune import command
 
 
 def main(argv: list[str]) -> int:

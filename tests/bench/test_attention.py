@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from allsum.bench import attention, attention_cases
+from allsum.bench.attention import cases, suite
 from allsum.cli import main
 from allsum.runtime.devices import gpu_count
 
@@ -26,8 +26,8 @@ def test_the_cpu_case_is_timed_saved_and_plotted(tmp_path, capsys):
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_wrong_result_fails_the_run(monkeypatch, factor):
-    right = attention_cases.flash_attention
-    monkeypatch.setattr(attention_cases, "flash_attention", lambda *arrays: right(*arrays) * factor)
+    right = cases.flash_attention
+    monkeypatch.setattr(cases, "flash_attention", lambda *arrays: right(*arrays) * factor)
     assert main(["bench", "attention", "--cases", "cpu"]) == 1
 
 
@@ -42,7 +42,7 @@ def test_a_peer_that_refuses_or_errs_gets_no_rate(capsys):
         "flash2": lambda: [np.zeros(3)],
         "numpy/best": lambda: right,
     }
-    row = attention.measure(attention_cases.Case({}, 1, "calls/s", contenders, np.asarray, right, timing="host"))
+    row = suite.measure(cases.Case({}, 1, "calls/s", contenders, np.asarray, right, timing="host"))
     assert row.keys() == {"unit", "allsum", "numpy", "error", "valid"}
     assert "cudnn is left out of the next row: no kernel" in capsys.readouterr().err
 

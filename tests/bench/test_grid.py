@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 import pytest
 
-from allsum.bench.cases import COLLECTIVES
+from allsum.bench.collectives.cases import COLLECTIVES
 from allsum.runtime import nccl
 from allsum.validation import gpu_count
 from tests.bench.helpers import QUICK, allsum, measured

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from allsum import kernels
-from allsum.bench.kernel_trials import TRIALS
+from allsum.bench.kernels.trials import TRIALS
 from allsum.cli import main
 
 SMALL = ["--shapes", "33x520", "--matrix", "64", "--vocabulary", "1000", "--rounds", "1"]

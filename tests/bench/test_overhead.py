@@ -1,7 +1,10 @@
-"""`allsum bench host` and `allsum bench startup`."""
+"""`allsum bench host`, `startup`, `torch` and `native`."""
+
+from statistics import geometric_mean
 
 import pytest
 
+from allsum.runtime import nccl
 from tests.bench.helpers import measured
 
 
@@ -19,3 +22,27 @@ def test_host_times_stand_beside_their_peers(tmp_path):
     compared = [row for row in saved["results"] if row["peer"]]
     assert len(compared) == 3
     assert all(row["ratio"] == pytest.approx(row["time_us"] / times[row["peer"]]) for row in compared)
+
+
+def test_the_pytorch_backend_stands_beside_gloo(tmp_path):
+    _, saved = measured(tmp_path, "torch", "--device", "cpu", "--sizes", "1K,1M", "--rounds", 1)
+    rows = saved["results"]
+    assert [(row["size_bytes"], row["peer"]) for row in rows] == [(1 << 10, "Gloo"), (1 << 20, "Gloo")]
+    ratios = [row["peer_us"] / row["time_us"] for row in rows]
+    assert saved["summary"][0]["mean_ratio_to_gloo"] == pytest.approx(geometric_mean(ratios))
+
+
+@pytest.mark.gpus(1)
+def test_the_pytorch_backends_host_time_stands_beside_the_communicators(tmp_path):
+    _, saved = measured(tmp_path, "torch", "--device", "cuda", "--rounds", 1)
+    assert [row["peer"] for row in saved["results"]] == ["comm.all_reduce"] * 2
+    assert all(row["speedup"] == pytest.approx(row["peer_us"] / row["time_us"]) for row in saved["results"])
+
+
+@pytest.mark.gpus(1)
+def test_native_calls_stand_beside_nccls_own_in_every_mode(tmp_path):
+    if nccl.version() < nccl.SHARED_GPU_SINCE:
+        pytest.skip("needs NCCL 2.30 in ALLSUM_NCCL_LIBRARY")
+    _, saved = measured(tmp_path, "native", "--sizes", "1M", "--rounds", 1)
+    assert len({(row["mode"], row["call"]) for row in saved["results"]}) == 8
+    assert all(row["ratio"] == pytest.approx(row["nccl_us"] / row["time_us"]) for row in saved["results"])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.bench import patterns
-from allsum.bench.cases import REDUCED, Case
-from allsum.bench.patterns import PERIOD, GpuPatterns, HostPatterns
+from allsum.bench.collectives import patterns
+from allsum.bench.collectives.cases import REDUCED, Case
+from allsum.bench.collectives.patterns import PERIOD, GpuPatterns, HostPatterns
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.dtypes import NUMBERS
 from allsum.validation import rank_input, reference_all_reduce

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from allsum.bench.cases import Case, Measurement, Trial
+from allsum.bench.collectives.cases import Case, Measurement, Trial
 from allsum.cli import main
 from tests.bench.helpers import ALLSUM, DEVICES, FLIP_LAST_BIT, QUICK, allsum, measured, sabotaged
 

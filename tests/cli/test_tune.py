@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from allsum import settings
-from allsum.bench.jobs import run_jobs
-from allsum.bench.options import make_job
-from allsum.bench.tune import best_cross_over, choose_tuning, measure_curves
+from allsum.bench.collectives.options import make_job
+from allsum.bench.collectives.tune import best_cross_over, choose_tuning, measure_curves
+from allsum.bench.ranks.jobs import run_jobs
 from tests.bench.helpers import FLIP_LAST_BIT, QUICK, allsum, measured, sabotaged
 
 SIZES = [100, 400, 1600, 6400]

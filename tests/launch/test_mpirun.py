@@ -10,12 +10,15 @@ from pathlib import Path
 import pytest
 
 from allsum import cli
+from allsum.bench.cluster.hosts import Hosts, NoNamespaces
 from tests.launch.helpers import (
+    ALLSUM_RUN,
     DEADLINE_SECONDS,
     allsum_run,
     is_alive,
     marked_pids,
     output_lines,
+    run,
     wait_until,
     write_script,
     write_shell_script,
@@ -116,7 +119,10 @@ def test_of_two_mpiruns_the_one_of_mpi4pys_library_is_taken(monkeypatch, tmp_pat
 
 @pytest.fixture
 def loopback_hosts(mpi, tmp_path, monkeypatch):
-    """Stand in for ssh: like it, run the command through a shell, but here. Hosts are addresses in 127.0.0.0/8."""
+    """Stand in for ssh: like it, run the command through a shell, but here. Hosts are addresses in 127.0.0.0/8.
+
+    Gives the words that go before the launcher.
+    """
     ssh = tmp_path / "bin" / "ssh"
     write_shell_script(
         ssh,
@@ -131,14 +137,22 @@ def loopback_hosts(mpi, tmp_path, monkeypatch):
     monkeypatch.setenv("OMPI_MCA_plm_rsh_agent", str(ssh))
     monkeypatch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
     monkeypatch.setenv("PRTE_MCA_plm_ssh_agent", str(ssh))
-    monkeypatch.setenv("PRTE_MCA_prte_if_include", "lo")
     monkeypatch.setenv("HYDRA_LAUNCHER", "ssh")
     monkeypatch.setenv("HYDRA_LAUNCHER_EXEC", str(ssh))
+    if mpi == "mpich" or re.search(r"\) [1-4]\.", run(["mpirun", "--version"]).stdout):
+        yield []
+        return
+    # From version 5, Open MPI's daemons never talk over loopback. A namespace gives them a link that leads nowhere.
+    try:
+        hosts = Hosts()
+    except NoNamespaces as error:
+        pytest.skip(str(error))
+    with hosts:
+        yield [*hosts.prefix(0), "env", f"--chdir={tmp_path}", f"TMPDIR={hosts.folder}"]
 
 
-@pytest.mark.usefixtures("loopback_hosts")
 @pytest.mark.parametrize("second_host", ["127.0.0.3", "localhost"])
-def test_hosts_get_their_ranks_in_order_and_no_argument_meets_a_shell(second_host):
+def test_hosts_get_their_ranks_in_order_and_no_argument_meets_a_shell(loopback_hosts, second_host):
     Path("a b").mkdir()
     Path("hosts").write_text(f"ada@127.0.0.2 slots=2\r\n{second_host}:1\r\n")
     script = write_script("""
@@ -147,7 +161,7 @@ def test_hosts_get_their_ranks_in_order_and_no_argument_meets_a_shell(second_hos
     """)
     odd = " ".join(AWKWARD)
     flags = ["--hostfile", "hosts", "--allow-run-as-root", "--wdir", "a b", "-x", f"ODD={odd}"]
-    result = allsum_run(*flags, "--", os.path.abspath(script), *AWKWARD)
+    result = run([*loopback_hosts, *ALLSUM_RUN, *flags, "--", os.path.abspath(script), *AWKWARD])
     common = ["3", "127.0.0.2", odd, os.path.abspath("a b"), AWKWARD]
     assert list(map(json.loads, output_lines(result))) == [
         ["127.0.0.2", "0", "0", "0", *common],

@@ -97,7 +97,7 @@ def test_arrays_on_two_devices_are_refused():
 def test_128k_tokens_need_only_linear_memory():
     import torch
 
-    from allsum.bench.attention_costs import gpu_memory
+    from allsum.bench.attention.costs import gpu_memory
 
     extra = {(row["pass"], row["length"]): row["allsum"] * 1e6 for row in gpu_memory(torch)}
     assert extra["forward", 1 << 17] == pytest.approx(8 * 4 << 17)  # lse

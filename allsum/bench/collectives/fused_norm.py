@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from allsum.bench import options
-from allsum.bench.cases import Case, Trial
+from allsum.bench.collectives import options
+from allsum.bench.collectives.cases import Case, Trial
+from allsum.bench.collectives.libraries import Call, Library, Nccl
 from allsum.bench.command import CsvOption, JsonOption
-from allsum.bench.crew import Crew
-from allsum.bench.jobs import READY, is_reporter, run_jobs
-from allsum.bench.libraries import Call, Library, Nccl
+from allsum.bench.ranks.bench_ranks import BenchRanks
+from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
 from allsum.bench.timing import Graphs, time_streams, wait_for
 from allsum.kernels import add_rms_norm
@@ -56,49 +56,49 @@ def _seconds(library: Library, calls: int, lanes: list[Lane]) -> list[float]:
         return [statistics.median(samples) / calls for samples in time_streams(graphs.replay, streams, _REPEATS)]
 
 
-def _point(crew: Crew, nccl: Nccl, tokens: int, hidden: int) -> Iterator[dict[str, Any] | None]:
+def _point(bench_ranks: BenchRanks, nccl: Nccl, tokens: int, hidden: int) -> Iterator[dict[str, Any] | None]:
     """Prepares and checks, yields, and then yields the figures."""
-    comm, stream = crew.comm, nccl.stream
-    inputs = [rank_input(rank, (tokens, hidden), _DTYPE) for rank in range(crew.size + 1)]
+    comm, stream = bench_ranks.comm, nccl.stream
+    inputs = [rank_input(rank, (tokens, hidden), _DTYPE) for rank in range(bench_ranks.size + 1)]
     x, residual, weight, exact = (
         to_device(array, comm.device)
-        for array in (inputs[crew.rank], inputs[-1], inputs[-1][0], reference_all_reduce(inputs[:-1]))
+        for array in (inputs[bench_ranks.rank], inputs[-1], inputs[-1][0], reference_all_reduce(inputs[:-1]))
     )
     sums, out = x.copy(), (x.copy(), x.copy())
     norm = functools.partial(add_rms_norm, sums, residual, weight, out=out, stream=stream)
     fused = comm.plan("all_reduce_rms_norm", x, residual, weight, out=out, stream=stream)
     all_reduce = comm.plan("all_reduce", x, out=sums, stream=stream)
-    peer = nccl.bind(Trial(Case("all_reduce", crew.size, x.size, _DTYPE, "sum"), "nccl"), x, sums)
+    peer = nccl.bind(Trial(Case("all_reduce", bench_ranks.size, x.size, _DTYPE, "sum"), "nccl"), x, sums)
     expected = add_rms_norm(exact, residual, weight)
-    crew.together(functools.partial(_seconds, nccl, 1), (peer, norm, stream.ptr))
+    bench_ranks.together(functools.partial(_seconds, nccl, 1), (peer, norm, stream.ptr))
     all_reduce()
     fused()
     comm.synchronize()
     yield None
 
-    row: dict[str, Any] = {"ranks": crew.size, "tokens": tokens, "hidden": hidden}
-    own = Library(crew, stream)
+    row: dict[str, Any] = {"ranks": bench_ranks.size, "tokens": tokens, "hidden": hidden}
+    own = Library(bench_ranks, stream)
     ways = {"nccl": (nccl, peer, norm), "two_calls": (own, all_reduce, norm), "fused": (own, fused, lambda: None)}
     for name, (library, *calls) in ways.items():
         for array in out:
             array.fill(0)
-        seconds = crew.together(functools.partial(_seconds, library, _CALLS), (*calls, stream.ptr))
-        row[f"{name}_us"] = statistics.fmean(crew.gather(seconds)) * 1e6
+        seconds = bench_ranks.together(functools.partial(_seconds, library, _CALLS), (*calls, stream.ptr))
+        row[f"{name}_us"] = statistics.fmean(bench_ranks.gather(seconds)) * 1e6
     comm.synchronize()
     wrong = [verify_all_reduce_sum(ours, wanted, 0).mismatches for ours, wanted in zip(out, expected, strict=True)]
-    row["wrong"] = sum(crew.gather(sum(wrong)))
+    row["wrong"] = sum(bench_ranks.gather(sum(wrong)))
     yield row | {f"{name}_ratio": row[f"{name}_us"] / row["fused_us"] for name in ("two_calls", "nccl")}
 
 
-def _measure(crew: Crew, token_counts: Sequence[int], hidden: int) -> Iterator[Any]:
+def _measure(bench_ranks: BenchRanks, token_counts: Sequence[int], hidden: int) -> Iterator[Any]:
     with import_cupy().cuda.Stream(non_blocking=True) as stream:
-        crew.barrier()
-        nccl = Nccl(crew, stream)
-        points = [_point(crew, nccl, tokens, hidden) for tokens in token_counts]
+        bench_ranks.barrier()
+        nccl = Nccl(bench_ranks, stream)
+        points = [_point(bench_ranks, nccl, tokens, hidden) for tokens in token_counts]
         for point in points:
             next(point)
         yield READY
-        machine = describe_machine(crew.gpu) | {"nccl": nccl.version, "ranks_share_a_gpu": crew.threads}
+        machine = describe_machine(bench_ranks.gpu) | {"nccl": nccl.version, "ranks_share_a_gpu": bench_ranks.threads}
         for point in points:
             yield machine, next(point)
         nccl.close()

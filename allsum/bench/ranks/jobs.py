@@ -1,6 +1,6 @@
 """Run a generator on every rank, and hand what rank 0 yields to the command that asked.
 
-A job gets a fresh process, `python -m allsum.bench.worker`: CUDA and NCCL read their settings once, and a process
+A job gets a fresh process, `python -m allsum.bench.ranks.worker`: CUDA and NCCL read their settings once, and a process
 can be ended when a kernel hangs. Under a launcher, the command's own processes are the ranks.
 """
 
@@ -17,20 +17,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from allsum.bench.crew import Crew
+from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.collectives.startup import init
 from allsum.errors import AllsumError
 from allsum.launch.environment import find_placement
 
 READY = "ready"  # a job that yields this has started up, and sleeps until the jobs before it have ended
 JOB_FILE, RESULTS_PIPE, TURN_LOCK = "job", "results", "turn"
+ALLSUM_RUN = (sys.executable, "-P", "-m", "allsum", "run")
 
 _EXIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Job:
-    """`function(crew, *arguments)` yields `READY` once, before any result or timing."""
+    """`function(bench_ranks, *arguments)` yields `READY` once, before any result or timing."""
 
     function: Callable[..., Iterator[Any]]
     arguments: tuple[Any, ...]
@@ -47,6 +48,16 @@ def launcher_ranks() -> int | None:
     return None if place.launcher == "none" else place.size
 
 
+def require_no_launcher() -> None:
+    if launcher_ranks():
+        raise ValueError("it starts fresh ranks of its own; run it without a launcher")
+
+
+def job_environment() -> dict[str, str]:
+    """For a job that a benchmark starts. torchrun's PET_* variables describe the cluster's job, not that one."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+
+
 def is_reporter() -> bool:
     """Whether this process prints and saves the results."""
     return find_placement().rank == 0
@@ -58,7 +69,7 @@ def run_jobs(jobs: Sequence[Job]) -> Generator[Any, None, None]:
         for job in jobs:
             os.environ.update(job.environment)
             with init(device=job.device) as comm:
-                yield from (item for item in job.function(Crew(comm), *job.arguments) if item != READY)
+                yield from (item for item in job.function(BenchRanks(comm), *job.arguments) if item != READY)
         return
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(_start(job)) for job in jobs]
@@ -80,14 +91,12 @@ def _start(job: Job) -> Iterator[tuple[Iterator[Any], Callable[[], None]]]:
         keeper = stack.enter_context((folder / RESULTS_PIPE).open("r+b", buffering=0))  # no end of file while open
         pipe = stack.enter_context((folder / RESULTS_PIPE).open("rb"))
 
-        command = [sys.executable, "-P", "-m", "allsum.bench.worker", str(folder)]
-        # torchrun's variables describe the cluster's job, not this one.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+        command = [sys.executable, "-P", "-m", "allsum.bench.ranks.worker", str(folder)]
         if job.mpi:
-            command = [sys.executable, "-P", "-m", "allsum", "run", "--mpi", "-n", str(job.ranks), *command]
+            command = [*ALLSUM_RUN, "--mpi", "-n", str(job.ranks), *command]
         # In a session of its own, so that Ctrl-C reaches only this process, which then ends it.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env={**environment, **job.environment}, start_new_session=True
+            command, stdin=subprocess.DEVNULL, env={**job_environment(), **job.environment}, start_new_session=True
         )
         stack.callback(_end, process)
 

@@ -17,7 +17,7 @@ from allsum.errors import AllsumError, CudaNotAvailableError
 from allsum.runtime.devices import device_name, get_gpu, gpu_count, parse_device
 
 if TYPE_CHECKING:
-    from allsum.bench.kernel_trials import Trial
+    from allsum.bench.kernels.trials import Trial
 
 _GPU_SHAPES, _CPU_SHAPES = "32768x4096,8192x32768,2048x131072", "2048x4096"
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -59,7 +59,7 @@ def command(
     sizes = _parse_shapes(shapes or (_CPU_SHAPES if gpu is None else _GPU_SHAPES))
     report = Report("kernels", json, csv, machine=describe_machine(gpu))
     torch = start_pytorch(gpu)
-    from allsum.bench.kernel_trials import TRIALS, Setup
+    from allsum.bench.kernels.trials import TRIALS, Setup
 
     if unknown := [name for name in names or () if name not in TRIALS]:
         raise ValueError(f"there is no kernel {unknown[0]!r}; expected some of {', '.join(TRIALS)}")

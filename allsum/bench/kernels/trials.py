@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from allsum import kernels
-from allsum.bench.kernel_formulas import FORMULAS, Formula, numpy_softmax
+from allsum.bench.kernels.formulas import FORMULAS, Formula, numpy_softmax
 from allsum.runtime.arrays import as_numpy
 
 Call = Callable[[], Any]

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from allsum.bench import options
+from allsum.bench.collectives import options
+from allsum.bench.collectives.patterns import DELAY
 from allsum.bench.command import CsvOption, JsonOption
-from allsum.bench.crew import Crew
-from allsum.bench.jobs import READY, Job, is_reporter, launcher_ranks, run_jobs
-from allsum.bench.patterns import DELAY
+from allsum.bench.ranks.bench_ranks import BenchRanks
+from allsum.bench.ranks.jobs import READY, Job, is_reporter, launcher_ranks, require_no_launcher, run_jobs
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
 from allsum.bench.timing import time_on_host
 from allsum.errors import AllsumError
@@ -29,10 +29,10 @@ _COUNT = 256  # elements: small, so that the GPU's queue drains quickly
 _BARE_LAUNCH, _TORCH_ADD = "bare launch with cuda.bindings", "torch.add(x, x, out=y)"
 
 
-def _require_sum(crew: Crew, out: Array) -> None:
-    expected = reference_all_reduce([rank_input(rank, _COUNT, "float32") for rank in range(crew.size)])
+def _require_sum(bench_ranks: BenchRanks, out: Array) -> None:
+    expected = reference_all_reduce([rank_input(rank, _COUNT, "float32") for rank in range(bench_ranks.size)])
     if not (result := verify_all_reduce_sum(out, expected, 0)):
-        raise AllsumError(f"the all-reduce is wrong on rank {crew.rank}: {result}")
+        raise AllsumError(f"the all-reduce is wrong on rank {bench_ranks.rank}: {result}")
 
 
 def _bare_launch(gpu: int) -> Callable[[], object]:
@@ -44,15 +44,15 @@ def _bare_launch(gpu: int) -> Callable[[], object]:
     return lambda _keep=(argument, parameters): launch(function, 1, 1, 1, 1, 1, 1, 0, stream, address, 0)  # type: ignore[misc]
 
 
-def _time_enqueueing(crew: Crew, calls: int, repeats: int) -> Iterator[Any]:
-    comm = crew.comm
-    assert crew.gpu is not None
-    values = rank_input(crew.rank, _COUNT, "float32")
+def _time_enqueueing(bench_ranks: BenchRanks, calls: int, repeats: int) -> Iterator[Any]:
+    comm = bench_ranks.comm
+    assert bench_ranks.gpu is not None
+    values = rank_input(bench_ranks.rank, _COUNT, "float32")
     x, y, planned = (to_device(values, comm.device) for _ in range(3))
     plan, outputs = comm.plan("all_reduce", x, out=planned), [y, planned]
     # Each has the peer that it is compared with. All are called through one Python frame.
     functions: dict[str, tuple[Callable[[], object], str | None]] = {
-        _BARE_LAUNCH: (_bare_launch(crew.gpu), None),
+        _BARE_LAUNCH: (_bare_launch(bench_ranks.gpu), None),
         "plan()": (lambda: plan(), _BARE_LAUNCH),
         "all_reduce(x, out=y), CuPy": (lambda: comm.all_reduce(x, out=y), _TORCH_ADD),
     }
@@ -66,12 +66,12 @@ def _time_enqueueing(crew: Crew, calls: int, repeats: int) -> Iterator[Any]:
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(repeats):  # in turns, so that a change in the processor's speed affects all alike
         for name, (function, _) in functions.items():
-            crew.barrier()
+            bench_ranks.barrier()
             samples[name] += time_on_host(function, calls=calls, repeats=1, warmup=max(calls // 5, 1))
             comm.synchronize()
             call("cuCtxSynchronize")
     for output in outputs:
-        _require_sum(crew, output)
+        _require_sum(bench_ranks, output)
     times = {name: statistics.median(seconds) * 1e6 for name, seconds in samples.items()}
     rows = [
         {
@@ -82,7 +82,7 @@ def _time_enqueueing(crew: Crew, calls: int, repeats: int) -> Iterator[Any]:
         }
         for name, (_, peer) in functions.items()
     ]
-    yield describe_machine(crew.gpu), rows
+    yield describe_machine(bench_ranks.gpu), rows
 
 
 def host(
@@ -109,16 +109,16 @@ def host(
     return 0
 
 
-def _time_first_call(crew: Crew) -> Iterator[Any]:
-    x = to_device(rank_input(crew.rank, _COUNT, "float32"), crew.comm.device)
+def _time_first_call(bench_ranks: BenchRanks) -> Iterator[Any]:
+    x = to_device(rank_input(bench_ranks.rank, _COUNT, "float32"), bench_ranks.comm.device)
     yield READY
-    crew.barrier()
+    bench_ranks.barrier()
     start = time.perf_counter()
-    out = crew.comm.all_reduce(x)
-    crew.comm.synchronize()
+    out = bench_ranks.comm.all_reduce(x)
+    bench_ranks.comm.synchronize()
     seconds, finished = time.perf_counter() - start, time.monotonic()
-    _require_sum(crew, out)
-    yield describe_machine(crew.gpu), *np.max(crew.gather((seconds, finished)), axis=0).tolist()
+    _require_sum(bench_ranks, out)
+    yield describe_machine(bench_ranks.gpu), *np.max(bench_ranks.gather((seconds, finished)), axis=0).tolist()
 
 
 def startup(
@@ -128,8 +128,7 @@ def startup(
     csv_path: CsvOption = None,
 ) -> int:
     """Time the first all-reduce of new process ranks, with an empty cache of compiled kernels and with a warm one."""
-    if launcher_ranks():
-        raise ValueError("it starts fresh ranks of its own; run it without a launcher")
+    require_no_launcher()
     report = Report("startup", json_path, csv_path)
     device = options.resolve_device(device)
     job = Job(_time_first_call, (), options.resolve_ranks(ranks, device), device)

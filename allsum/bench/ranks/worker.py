@@ -7,8 +7,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from allsum.bench.crew import Crew, Meeting
-from allsum.bench.jobs import JOB_FILE, READY, RESULTS_PIPE, TURN_LOCK, Job
+from allsum.bench.ranks.bench_ranks import BenchRanks, ThreadExchange
+from allsum.bench.ranks.jobs import JOB_FILE, READY, RESULTS_PIPE, TURN_LOCK, Job
 from allsum.collectives.communicator import Communicator
 from allsum.collectives.spawn import spawn
 from allsum.collectives.startup import init
@@ -26,13 +26,13 @@ def _send_failure(folder: Path, error: Exception) -> None:
     _send(folder, error)
 
 
-def _run_rank(comm: Communicator, job: Job, folder: Path, meeting: Meeting | None) -> None:
-    crew = Crew(comm, meeting)
+def _run_rank(comm: Communicator, job: Job, folder: Path, exchange: ThreadExchange | None) -> None:
+    bench_ranks = BenchRanks(comm, exchange)
     try:
-        for item in job.function(crew, *job.arguments):
+        for item in job.function(bench_ranks, *job.arguments):
             if item == READY:
-                crew.barrier()
-            if crew.rank == 0:
+                bench_ranks.barrier()
+            if bench_ranks.rank == 0:
                 _send(folder, item)
             if item == READY:
                 with (folder / TURN_LOCK).open() as turn:
@@ -53,8 +53,8 @@ def main(folder: Path) -> int:
             with init(device=job.device) as comm:
                 _run_rank(comm, job, folder, None)
         else:
-            meeting = Meeting(job.ranks) if job.threads else None
-            spawn(_run_rank, job.ranks, args=(job, folder, meeting), threads=job.threads, device=job.device)
+            exchange = ThreadExchange(job.ranks) if job.threads else None
+            spawn(_run_rank, job.ranks, args=(job, folder, exchange), threads=job.threads, device=job.device)
     except Exception as error:
         _send_failure(folder, error)
         return 1

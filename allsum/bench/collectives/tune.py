@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from allsum.bench import options
-from allsum.bench.cases import COLLECTIVES, Case, Method, Trial
-from allsum.bench.crew import Crew
-from allsum.bench.jobs import READY, is_reporter, run_jobs
-from allsum.bench.measure import Harness, Setup
+from allsum.bench.collectives import options
+from allsum.bench.collectives.cases import COLLECTIVES, Case, Method, Trial
+from allsum.bench.collectives.measure import Harness, Setup
+from allsum.bench.ranks.bench_ranks import BenchRanks
+from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, format_bytes, progress, table_header, table_row
 from allsum.collectives.tuning import Hardware, Tuning, default_tuning, save_tuning
 from allsum.errors import AllsumError
@@ -60,12 +60,12 @@ def command(
     return 0
 
 
-def measure_curves(crew: Crew, sizes: Sequence[int]) -> Iterator[Any]:
+def measure_curves(bench_ranks: BenchRanks, sizes: Sequence[int]) -> Iterator[Any]:
     """A job: it yields its setup and hardware, and then the times of each form of each collective."""
     trials = {
         (name, form): [
             Trial(
-                Case.of_size(name, crew.size, size),
+                Case.of_size(name, bench_ranks.size, size),
                 arrays="shared" if form == "direct" else "ordinary",
                 algorithm="packet" if "hop" in form else form,
             )
@@ -73,13 +73,13 @@ def measure_curves(crew: Crew, sizes: Sequence[int]) -> Iterator[Any]:
         ]
         for name, form in _CURVES
     }
-    harness = Harness(crew, [trial for curve in trials.values() for trial in curve])
+    harness = Harness(bench_ranks, [trial for curve in trials.values() for trial in curve])
     # No argument forces the number of hops, so this job, alone, replaces the table under its communicator.
-    steps = crew.comm._steps
-    transport: Any = steps.transports[crew.gpu]
+    steps = bench_ranks.comm._steps
+    transport: Any = steps.transports[bench_ranks.gpu]
     yield READY
     yield harness.describe(), transport.hardware
-    method = Method(iterations=None if crew.gpu is None else 30, graph=crew.gpu is not None, warmup=0)
+    method = Method(iterations=None if bench_ranks.gpu is None else 30, graph=bench_ranks.gpu is not None, warmup=0)
     for (name, form), curve in trials.items():
         hop_bytes = sizes[-1] if form == "one hop" else 0
         transport.programmer.tuning = replace(transport.programmer.tuning, one_hop_bytes=hop_bytes)

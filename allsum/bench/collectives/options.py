@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from allsum.bench.cases import COLLECTIVES
-from allsum.bench.jobs import Job, is_reporter, launcher_ranks
-from allsum.bench.libraries import nccl_environment, require_nccl
+from allsum.bench.collectives.cases import COLLECTIVES
+from allsum.bench.collectives.libraries import nccl_environment, require_nccl
+from allsum.bench.ranks.jobs import Job, is_reporter, launcher_ranks
 from allsum.collectives.joining import require_rank_count
 from allsum.collectives.tuning import block_budget
 from allsum.collectives.workspace import MOST_CPU_RANKS

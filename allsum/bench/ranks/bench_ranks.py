@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Meeting:
+class ThreadExchange:
     """What the thread ranks of one job share."""
 
     def __init__(self, ranks: int) -> None:
@@ -20,13 +20,13 @@ class Meeting:
         self.results: list[Any] = []
 
 
-class Crew:
-    def __init__(self, comm: Communicator, meeting: Meeting | None = None) -> None:
+class BenchRanks:
+    def __init__(self, comm: Communicator, exchange: ThreadExchange | None = None) -> None:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
         self.gpu = parse_device(comm.device)
-        self.threads = meeting is not None
-        self._meeting = meeting
+        self.threads = exchange is not None
+        self._exchange = exchange
 
     def together(self, action: Callable[[list[Item]], list[Result]], item: Item) -> Result:
         """Run `action` once in each process, on the items of its ranks, and return this rank's result.
@@ -34,18 +34,18 @@ class Crew:
         The other threads sleep meanwhile. They neither contend for the GIL, nor allocate or load a kernel, which would
         block behind a kernel that waits for a rank whose graph is not launched yet.
         """
-        if (meeting := self._meeting) is None:
+        if (exchange := self._exchange) is None:
             return action([item])[0]
-        meeting.items[self.rank] = item
-        meeting.barrier.wait()
+        exchange.items[self.rank] = item
+        exchange.barrier.wait()
         if self.rank == 0:
-            meeting.results = action(list(meeting.items))
-        meeting.barrier.wait()
-        return meeting.results[self.rank]
+            exchange.results = action(list(exchange.items))
+        exchange.barrier.wait()
+        return exchange.results[self.rank]
 
     def gather(self, value: Item) -> list[Item]:
         """Every rank's value. No rank returns before all have called."""
-        if self._meeting is None:
+        if self._exchange is None:
             return self.comm.all_gather_object(value)
         return self.together(lambda values: [values] * self.size, value)
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from allsum.bench import options
-from allsum.bench.cases import COLLECTIVES, PERCENTILES, Arrays, Case, Measurement, Method, Trial
+from allsum.bench.collectives import options
+from allsum.bench.collectives.cases import COLLECTIVES, PERCENTILES, Arrays, Case, Measurement, Method, Trial
+from allsum.bench.collectives.measure import Setup, measure_points
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
-from allsum.bench.jobs import Job, is_reporter, run_jobs
-from allsum.bench.measure import Setup, measure_points
+from allsum.bench.ranks.jobs import Job, is_reporter, run_jobs
 from allsum.bench.report import Column, Plot, Report, Row, progress, table_header, table_row
 from allsum.runtime import nccl
 from allsum.runtime.dtypes import NUMBERS

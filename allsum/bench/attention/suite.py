@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from allsum.bench import attention_cases as cases
-from allsum.bench import attention_costs as costs
+from allsum.bench.attention import cases, costs
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
 from allsum.bench.report import Column, Plot, Report, Row, describe_machine, table_header, table_row
 from allsum.bench.timing import time_on_gpu, time_on_host, time_streams

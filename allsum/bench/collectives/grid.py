@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from allsum.bench import options
-from allsum.bench.cases import Arrays, Case, Measurement, Method, Trial
+from allsum.bench.collectives import options
+from allsum.bench.collectives.cases import Arrays, Case, Measurement, Method, Trial
+from allsum.bench.collectives.measure import Setup, measure_points
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
-from allsum.bench.jobs import is_reporter, run_jobs
-from allsum.bench.measure import Setup, measure_points
+from allsum.bench.ranks.jobs import is_reporter, run_jobs
 from allsum.bench.report import Column, Plot, Report, Row, format_bytes, progress, table_header, table_row
 from allsum.runtime.dtypes import NUMBERS
 

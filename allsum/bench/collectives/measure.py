@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from allsum.bench.cases import PERCENTILES, Measurement, Method, Trial
-from allsum.bench.crew import Crew
-from allsum.bench.jobs import READY
-from allsum.bench.libraries import LIBRARIES, Allsum, Call, Library, Nccl
-from allsum.bench.patterns import GpuPatterns, HostPatterns
+from allsum.bench.collectives.cases import PERCENTILES, Measurement, Method, Trial
+from allsum.bench.collectives.libraries import LIBRARIES, Allsum, Call, Library, Nccl
+from allsum.bench.collectives.patterns import GpuPatterns, HostPatterns
+from allsum.bench.ranks.bench_ranks import BenchRanks
+from allsum.bench.ranks.jobs import READY
 from allsum.bench.report import describe_machine
 from allsum.bench.timing import Graphs, copy_rate, time_on_host, time_streams, wait_for
 from allsum.runtime.arrays import Array
@@ -46,9 +46,11 @@ class Setup:
         return {"placement": self.placement}
 
 
-def measure_points(crew: Crew, points: Sequence[Point], cycles: int = 1, rehearse: bool = False) -> Iterator[Any]:
+def measure_points(
+    bench_ranks: BenchRanks, points: Sequence[Point], cycles: int = 1, rehearse: bool = False
+) -> Iterator[Any]:
     """A job: it yields its `Setup`, and then a list of measurements for each point. No `cycles` is forever."""
-    harness = Harness(crew, [trial for _, trials in points for trial in trials])
+    harness = Harness(bench_ranks, [trial for _, trials in points for trial in trials])
     if rehearse:
         harness.rehearse()
     yield READY
@@ -62,47 +64,49 @@ def measure_points(crew: Crew, points: Sequence[Point], cycles: int = 1, rehears
 class Harness:
     """One rank's libraries and memory. Every rank calls the same methods in the same order."""
 
-    def __init__(self, crew: Crew, trials: Sequence[Trial]) -> None:
-        self.crew, self._trials = crew, trials
-        self._patterns = HostPatterns() if crew.gpu is None else GpuPatterns(crew.gpu)
+    def __init__(self, bench_ranks: BenchRanks, trials: Sequence[Trial]) -> None:
+        self.bench_ranks, self._trials = bench_ranks, trials
+        self._patterns = HostPatterns() if bench_ranks.gpu is None else GpuPatterns(bench_ranks.gpu)
         self._inputs = itertools.count()  # each check has new values, so that stale data is wrong
         # This is also a barrier: streams that are made in a row get hardware queues of their own.
-        self._gpus = set(crew.gather(None if crew.gpu is None else get_gpu(crew.gpu).uuid))
+        self._gpus = set(bench_ranks.gather(None if bench_ranks.gpu is None else get_gpu(bench_ranks.gpu).uuid))
         names = dict.fromkeys(trial.library for trial in trials)
-        self._libraries = {name: LIBRARIES[name](crew, self._patterns.stream) for name in names}
+        self._libraries = {name: LIBRARIES[name](bench_ranks, self._patterns.stream) for name in names}
         self._memory: dict[str, tuple[Array, Array]] = {}
         for trial in sorted(trials, key=lambda trial: -trial.case.nbytes):
             library = self._libraries[trial.library]
             if library.supports(trial) and _owner(trial) not in self._memory:
                 allocate = self._patterns.allocate if trial.arrays == "ordinary" else library.allocate_shared
                 self._memory[_owner(trial)] = allocate(trial.case.nbytes), allocate(trial.case.nbytes)
-        if crew.rank == 0 or not crew.threads:
+        if bench_ranks.rank == 0 or not bench_ranks.threads:
             self._compile()
-        crew.barrier()
+        bench_ranks.barrier()
 
     def rehearse(self) -> None:
         """Make each GPU call once, which compiles, loads and connects all that it needs."""
-        for trial in self._trials if self.crew.gpu is not None else ():
+        for trial in self._trials if self.bench_ranks.gpu is not None else ():
             if (library := self._libraries[trial.library]).supports(trial):
                 self._call_once(library, self._bind(trial))
         self._synchronize()
 
     def describe(self) -> Setup:
-        crew = self.crew
-        machine = describe_machine(crew.gpu)
-        ranks = f"{crew.size} {'thread' if crew.threads else 'process'} rank{'s' * (crew.size > 1)}"
-        if crew.gpu is None:
-            machine["cores"] = len(set().union(*crew.gather(os.sched_getaffinity(0))))
+        bench_ranks = self.bench_ranks
+        machine = describe_machine(bench_ranks.gpu)
+        ranks = (
+            f"{bench_ranks.size} {'thread' if bench_ranks.threads else 'process'} rank{'s' * (bench_ranks.size > 1)}"
+        )
+        if bench_ranks.gpu is None:
+            machine["cores"] = len(set().union(*bench_ranks.gather(os.sched_getaffinity(0))))
             placement = f"{ranks} on the CPU ({machine['cpu']}, {machine['cores']} cores)"
-        elif len(self._gpus) == 1 < crew.size:
+        elif len(self._gpus) == 1 < bench_ranks.size:
             placement = f"{ranks} sharing one {machine['gpu']}"
         else:
             placement = f"{ranks} on {len(self._gpus)} × {machine['gpu']}"
-        rate = crew.together(lambda items: [copy_rate()] * len(items), None) if crew.threads else None
+        rate = bench_ranks.together(lambda items: [copy_rate()] * len(items), None) if bench_ranks.threads else None
         peers = {name: library.version for name, library in self._libraries.items() if name != "allsum"}
         if "nccl" in peers:
             machine["nccl_settings"] = {name: text for name, text in os.environ.items() if name.startswith("NCCL_")}
-        return Setup(crew.size, placement, machine, peers, rate)
+        return Setup(bench_ranks.size, placement, machine, peers, rate)
 
     def measure(self, trial: Trial, method: Method) -> Measurement:
         library = self._libraries[trial.library]
@@ -111,7 +115,7 @@ class Harness:
         call, algorithm = self._bind(trial), self._algorithm(trial)
         for check in range(method.checks):
             start = self._load(trial)
-            if method.skewed and self.crew.rank == check % self.crew.size:
+            if method.skewed and self.bench_ranks.rank == check % self.bench_ranks.size:
                 self._patterns.be_late()
             self._call_once(library, call)
             self._compare(trial, start)
@@ -130,7 +134,9 @@ class Harness:
                 self._compare(trial, start)
         self._synchronize()
 
-        times, tails, wrong = zip(*self.crew.gather((seconds, samples, self._patterns.take_wrong())), strict=True)
+        times, tails, wrong = zip(
+            *self.bench_ranks.gather((seconds, samples, self._patterns.take_wrong())), strict=True
+        )
         average = _AVERAGES[method.average]
         percentiles = np.percentile(tails, list(PERCENTILES.values()), axis=1).tolist() if samples else []
         return Measurement(
@@ -154,14 +160,14 @@ class Harness:
 
     def _algorithm(self, trial: Trial) -> str | None:
         library = self._libraries[trial.library]
-        if isinstance(library, Allsum) and library.supports(trial) and trial.case.takes_part(self.crew.rank):
+        if isinstance(library, Allsum) and library.supports(trial) and trial.case.takes_part(self.bench_ranks.rank):
             return library.algorithm(trial, *self._operands(trial))
         return None
 
     def _fitting_iterations(self, nbytes: int) -> int:
-        if self.crew.gpu is None:
+        if self.bench_ranks.gpu is None:
             return min(max((32 << 20) // max(nbytes, 1), 2), 200)
-        if len(self._gpus) < self.crew.size and not self.crew.threads:
+        if len(self._gpus) < self.bench_ranks.size and not self.bench_ranks.threads:
             return 2  # processes take turns on a GPU, and each call costs milliseconds
         return 200 if nbytes <= 1 << 20 else 20
 
@@ -171,14 +177,14 @@ class Harness:
         if not trial.in_place:
             return first[: case.input_count * itemsize], second[: case.output_count * itemsize]
         whole, piece_bytes = first[: case.nbytes], case.count * itemsize
-        own_piece = whole[self.crew.rank * piece_bytes :][:piece_bytes]
+        own_piece = whole[self.bench_ranks.rank * piece_bytes :][:piece_bytes]
         return (
             own_piece if case.input_count < case.output_count else whole,
             own_piece if case.output_count < case.input_count else whole,
         )
 
     def _bind(self, trial: Trial) -> Call:
-        if not trial.case.takes_part(self.crew.rank):
+        if not trial.case.takes_part(self.bench_ranks.rank):
             return lambda: None
         return self._libraries[trial.library].bind(trial, *self._operands(trial))
 
@@ -187,7 +193,7 @@ class Harness:
         start = next(self._inputs)
         x, out = self._operands(trial)
         self._patterns.poison(out)
-        self._patterns.fill(x, trial.case, self.crew.rank, start)
+        self._patterns.fill(x, trial.case, self.bench_ranks.rank, start)
         return start
 
     def _compare(self, trial: Trial, start: int) -> None:
@@ -196,13 +202,13 @@ class Harness:
         # allsum must have the defined bits. A peer may round at every rank, and once more for an average.
         rounds = trial.library != "allsum" and dtype.kind == "float" and case.op in ("sum", "prod", "avg")
         piece_bytes = case.count * dtype.itemsize
-        for index, (source, piece) in enumerate(case.expected_pieces(self.crew.rank)):
+        for index, (source, piece) in enumerate(case.expected_pieces(self.bench_ranks.rank)):
             memory = out[index * piece_bytes :][:piece_bytes]
             self._patterns.compare(memory, case, source, start + piece * case.count, 2 * case.ranks * rounds)
 
     def _synchronize(self) -> None:
         self._patterns.wait()
-        self.crew.comm.synchronize()
+        self.bench_ranks.comm.synchronize()
 
     def _call_once(self, library: Library, call: Call) -> None:
         def issue(lanes: list[Lane]) -> list[None]:
@@ -211,7 +217,7 @@ class Harness:
             return [None] * len(lanes)
 
         if isinstance(library, Nccl):  # ranks in one process must be called in one group
-            self.crew.together(issue, (call, self._patterns.stream.ptr))
+            self.bench_ranks.together(issue, (call, self._patterns.stream.ptr))
         else:
             call()
 
@@ -233,11 +239,13 @@ class Harness:
                 return time_streams(graphs.replay, streams, repeats)
 
         self._synchronize()
-        self.crew.barrier()
-        if self.crew.gpu is None:
+        self.bench_ranks.barrier()
+        if self.bench_ranks.gpu is None:
             return time_on_host(call, calls=iterations * method.aggregate, repeats=repeats)
         lane = (call, self._patterns.stream.ptr)
-        totals = self.crew.together(on_gpu, lane) if method.graph or isinstance(library, Nccl) else on_gpu([lane])[0]
+        totals = (
+            self.bench_ranks.together(on_gpu, lane) if method.graph or isinstance(library, Nccl) else on_gpu([lane])[0]
+        )
         return [total / (iterations * method.aggregate) for total in totals]
 
 

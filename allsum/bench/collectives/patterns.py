@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from allsum.bench.cases import Case
+from allsum.bench.collectives.cases import Case
 from allsum.bench.timing import wait_for
 from allsum.runtime.arrays import Array, view
 from allsum.runtime.compiler import KernelSource
@@ -23,9 +23,9 @@ from allsum.validation import rank_input, reference_all_reduce
 
 PERIOD = 65521
 POISON = 0xA5
-FILL = KernelSource("bench/patterns.cuh", "allsum::apply_pattern<allsum::Action::kFill>")
-COMPARE = KernelSource("bench/patterns.cuh", "allsum::apply_pattern<allsum::Action::kCompare>")
-DELAY = KernelSource("bench/patterns.cuh", "allsum::delay")
+FILL = KernelSource("bench/collectives/patterns.cuh", "allsum::apply_pattern<allsum::Action::kFill>")
+COMPARE = KernelSource("bench/collectives/patterns.cuh", "allsum::apply_pattern<allsum::Action::kCompare>")
+DELAY = KernelSource("bench/collectives/patterns.cuh", "allsum::delay")
 
 _LATE_MICROSECONDS = 1000  # longer than a small call, so that the other ranks have done all they can
 

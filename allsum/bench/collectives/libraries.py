@@ -5,12 +5,12 @@ import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from allsum.bench.cases import Trial
-from allsum.bench.crew import Crew
+from allsum.bench.collectives.cases import Trial
+from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.arrays import Array, view, wrap_bytes
@@ -38,8 +38,8 @@ _GLOO_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "i
 class Library:
     """Every rank makes one, in the same order. `x` and `out` are flat bytes, and overlap when a trial is in place."""
 
-    def __init__(self, crew: Crew, stream: Stream) -> None:
-        self.crew, self.stream = crew, stream
+    def __init__(self, bench_ranks: BenchRanks, stream: Stream) -> None:
+        self.bench_ranks, self.stream = bench_ranks, stream
         self.version = ""
 
     def supports(self, trial: Trial) -> bool:
@@ -64,21 +64,21 @@ class Allsum(Library):
         return not (trial.in_place and trial.case.collective == "sendrecv")
 
     def allocate_shared(self, nbytes: int) -> Array:
-        return self.crew.comm.empty(nbytes, "uint8")
+        return self.bench_ranks.comm.empty(nbytes, "uint8")
 
     def bind(self, trial: Trial, x: Array, out: Array) -> Call:
         arguments, options = self._arguments(trial, x, out)
-        return functools.partial(getattr(self.crew.comm, trial.case.collective), *arguments, **options)
+        return functools.partial(getattr(self.bench_ranks.comm, trial.case.collective), *arguments, **options)
 
     def algorithm(self, trial: Trial, x: Array, out: Array) -> str:
         arguments, options = self._arguments(trial, x, out)
-        return self.crew.comm.plan(trial.case.collective, *arguments, **options).algorithm
+        return self.bench_ranks.comm.plan(trial.case.collective, *arguments, **options).algorithm
 
     def _arguments(self, trial: Trial, x: Array, out: Array) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        case, rank, dtype = trial.case, self.crew.rank, NUMBERS[trial.case.dtype]
-        library = NUMPY if self.crew.gpu is None else CUPY
+        case, rank, dtype = trial.case, self.bench_ranks.rank, NUMBERS[trial.case.dtype]
+        library = NUMPY if self.bench_ranks.gpu is None else CUPY
         if library is CUPY and dtype.name.startswith("float8"):
-            _import_peer("torch", "float8 on the GPU", "torch")
+            import_peer("torch", "float8 on the GPU", "torch")
             library = PYTORCH
         x, out = (wrap_bytes(memory, library, (memory.nbytes // dtype.itemsize,), dtype) for memory in (x, out))
         if case.collective == "sendrecv":
@@ -94,7 +94,7 @@ class Allsum(Library):
         return (x,), {name: value for name, value in options.items() if value is not None}
 
 
-def _import_peer(module: str, purpose: str, extra: str) -> Any:
+def import_peer(module: str, purpose: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, RuntimeError) as error:
@@ -126,14 +126,14 @@ def require_nccl(sharing: bool) -> None:
 
 
 class Nccl(Library):
-    def __init__(self, crew: Crew, stream: Stream) -> None:
-        super().__init__(crew, stream)
+    def __init__(self, bench_ranks: BenchRanks, stream: Stream) -> None:
+        super().__init__(bench_ranks, stream)
         self.version = "NCCL {}.{}.{}".format(*nccl.version())
-        if crew.threads:
-            self._communicator = crew.together(nccl.init_all, crew.gpu or 0)
+        if bench_ranks.threads:
+            self._communicator = bench_ranks.together(nccl.init_all, bench_ranks.gpu or 0)
         else:
-            identity = crew.comm.broadcast_object(nccl.unique_id() if crew.rank == 0 else None)
-            self._communicator = nccl.init_rank(identity, crew.size, crew.rank)
+            identity = bench_ranks.comm.broadcast_object(nccl.unique_id() if bench_ranks.rank == 0 else None)
+            self._communicator = nccl.init_rank(identity, bench_ranks.size, bench_ranks.rank)
 
     def supports(self, trial: Trial) -> bool:
         case = trial.case
@@ -152,9 +152,9 @@ class Nccl(Library):
 
         window_bytes = -(-nbytes // 4096) * 4096  # NCCL_WIN_REQUIRED_ALIGNMENT
         pointer = nccl.allocate(window_bytes)
-        self.crew.together(register, (self._communicator, pointer))
+        self.bench_ranks.together(register, (self._communicator, pointer))
         cuda = import_cupy().cuda
-        memory = cuda.MemoryPointer(cuda.UnownedMemory(pointer, nbytes, self, self.crew.gpu), 0)
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(pointer, nbytes, self, self.bench_ranks.gpu), 0)
         return import_cupy().ndarray(nbytes, "uint8", memory)
 
     def bind(self, trial: Trial, x: Array, out: Array) -> Call:
@@ -162,7 +162,7 @@ class Nccl(Library):
         source, target = view(x, "x")[0], view(out, "out")[0]
         elements = case.count, nccl.DATA_TYPES[case.dtype]
         if case.collective == "sendrecv":
-            right, left = case.neighbours(self.crew.rank)
+            right, left = case.neighbours(self.bench_ranks.rank)
             send, receive = nccl.function("ncclSend"), nccl.function("ncclRecv")
             return lambda: (send(source, *elements, right, *queue), receive(target, *elements, left, *queue))
         options = [value for value in (case.op and nccl.OPS[case.op], case.root) if value is not None]
@@ -176,17 +176,17 @@ class Nccl(Library):
         def destroy(communicators: list[int]) -> list[None]:
             return [nccl.function("ncclCommDestroy")(communicator) for communicator in communicators]
 
-        self.crew.together(destroy, self._communicator)
+        self.bench_ranks.together(destroy, self._communicator)
 
 
 class Mpi(Library):
-    def __init__(self, crew: Crew, stream: Stream) -> None:
-        super().__init__(crew, stream)
-        self._mpi = _import_peer("mpi4py.MPI", "--against mpi", "mpi")
+    def __init__(self, bench_ranks: BenchRanks, stream: Stream) -> None:
+        super().__init__(bench_ranks, stream)
+        self._mpi = import_peer("mpi4py.MPI", "--against mpi", "mpi")
         self._world = self._mpi.COMM_WORLD
-        if (self._world.rank, self._world.size) != (crew.rank, crew.size):
+        if (self._world.rank, self._world.size) != (bench_ranks.rank, bench_ranks.size):
             raise AllsumError(
-                f"mpi4py sees a world of {self._world.size}, not {crew.size}; "
+                f"mpi4py sees a world of {self._world.size}, not {bench_ranks.size}; "
                 "start the ranks with the mpirun of the MPI library that mpi4py loads"
             )
         name, version = self._mpi.get_vendor()
@@ -205,9 +205,9 @@ class Mpi(Library):
         case, world, dtype = trial.case, self._world, NUMBERS[trial.case.dtype]
         x, out = (memory.view(dtype.numpy if case.op else f"u{min(dtype.itemsize, 8)}") for memory in (x, out))
         op = case.op and getattr(self._mpi, _MPI_OPS[case.op])
-        here = trial.in_place and case.root in (None, self.crew.rank)
+        here = trial.in_place and case.root in (None, self.bench_ranks.rank)
         source = self._mpi.IN_PLACE if here else x
-        right, left = case.neighbours(self.crew.rank)
+        right, left = case.neighbours(self.bench_ranks.rank)
         calls: dict[str, Call] = {
             "all_reduce": functools.partial(world.Allreduce, source, out, op),
             "reduce": functools.partial(world.Reduce, source, out, op, case.root),
@@ -220,7 +220,7 @@ class Mpi(Library):
             "sendrecv": functools.partial(world.Sendrecv, x, right, 0, out, left),
         }
         call = calls[case.collective]
-        if case.collective == "broadcast" and case.root == self.crew.rank and not trial.in_place:
+        if case.collective == "broadcast" and case.root == self.bench_ranks.rank and not trial.in_place:
 
             def send_and_keep() -> None:
                 world.Bcast(x, case.root)
@@ -230,17 +230,27 @@ class Mpi(Library):
         return call
 
 
-class Gloo(Library):
-    def __init__(self, crew: Crew, stream: Stream) -> None:
-        super().__init__(crew, stream)
-        self.version = f"Gloo of PyTorch {_import_peer('torch', '--against gloo', 'torch').__version__}"
-        self._distributed = importlib.import_module("torch.distributed")
-        self._folder = tempfile.TemporaryDirectory(prefix="allsum-")
-        meeting = "env://"
-        if crew.comm.local_size == crew.size:
+@contextlib.contextmanager
+def process_group(backend: str, bench_ranks: BenchRanks) -> Iterator[Any]:
+    """Give `torch.distributed`, with these ranks as its default group."""
+    distributed, comm = importlib.import_module("torch.distributed"), bench_ranks.comm
+    with tempfile.TemporaryDirectory(prefix="allsum-") as folder:
+        store = "env://"
+        if comm.local_size == comm.size:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            meeting = crew.comm.broadcast_object(f"file://{self._folder.name}/store")
-        self._distributed.init_process_group("gloo", meeting, rank=crew.rank, world_size=crew.size)
+            store = comm.broadcast_object(f"file://{folder}/store")
+        distributed.init_process_group(backend, store, rank=comm.rank, world_size=comm.size)
+        yield distributed
+        distributed.destroy_process_group()
+        bench_ranks.barrier()
+
+
+class Gloo(Library):
+    def __init__(self, bench_ranks: BenchRanks, stream: Stream) -> None:
+        super().__init__(bench_ranks, stream)
+        self.version = f"Gloo of PyTorch {import_peer('torch', '--against gloo', 'torch').__version__}"
+        self._group = contextlib.ExitStack()
+        self._distributed = self._group.enter_context(process_group("gloo", bench_ranks))
 
     def supports(self, trial: Trial) -> bool:
         case = trial.case
@@ -257,8 +267,8 @@ class Gloo(Library):
         # Later versions of PyTorch warn about the old names.
         all_gather = getattr(gloo, "all_gather_single", None) or gloo.all_gather_into_tensor
         reduce_scatter = getattr(gloo, "reduce_scatter_single", None) or gloo.reduce_scatter_tensor
-        is_root = case.root == self.crew.rank
-        right, left = case.neighbours(self.crew.rank)
+        is_root = case.root == self.bench_ranks.rank
+        right, left = case.neighbours(self.bench_ranks.rank)
         calls: dict[str, Call] = {
             "all_reduce": lambda: gloo.all_reduce(out, op),
             "reduce": lambda: gloo.reduce(out, case.root, op),
@@ -275,9 +285,7 @@ class Gloo(Library):
         return (lambda: (out.copy_(x), call())) if only_in_place and not trial.in_place else call
 
     def close(self) -> None:
-        self._distributed.destroy_process_group()
-        self.crew.barrier()
-        self._folder.cleanup()
+        self._group.close()
 
 
 LIBRARIES: dict[str, type[Library]] = {"allsum": Allsum, "nccl": Nccl, "mpi": Mpi, "gloo": Gloo}

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing
 
-from allsum.bench import options
-from allsum.bench.cases import COLLECTIVES, Arrays, Case, Measurement, Method, Trial
-from allsum.bench.jobs import is_reporter, run_jobs
-from allsum.bench.measure import Point, Setup, measure_points
+from allsum.bench.collectives import options
+from allsum.bench.collectives.cases import COLLECTIVES, Arrays, Case, Measurement, Method, Trial
+from allsum.bench.collectives.measure import Point, Setup, measure_points
+from allsum.bench.ranks.jobs import is_reporter, run_jobs
 from allsum.bench.report import Column, format_bytes, progress, table_header, table_row
 from allsum.errors import AllsumError, RankError
 

@@ -1,0 +1,1 @@
+"""Benchmarks of whole jobs: their launch, their recovery, and their traffic between machines."""

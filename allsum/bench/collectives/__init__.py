@@ -1,0 +1,1 @@
+"""Benchmarks of the collectives, with `allsum check` and `allsum tune`."""

@@ -1,0 +1,1 @@
+"""How a benchmark starts its ranks, and what each of them is given."""
