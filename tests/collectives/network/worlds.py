@@ -32,6 +32,8 @@ OPEN_MPI = {
     "MPI4PY_LIBMPI": "libmpi.so.40",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",  # for version 4. Version 5 would refuse it as a flag
     "OMPI_MCA_pml": "ob1",
 }
 
@@ -73,7 +75,7 @@ def _with_kept_communicator(parent, function, engine, transport):
 
 
 def _spawn_under_mpirun(serve, size, args, **_):
-    flags = ["--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    flags = ["--oversubscribe", "--bind-to", "none"]
     command = [find_mpirun("openmpi"), *flags, "-n", str(size), sys.executable, "-m", __name__, args[0][1:]]
     environment = os.environ | OPEN_MPI | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(["setpriv", "--pdeathsig", "TERM", *command], env=environment, stdin=subprocess.DEVNULL)
