@@ -12,6 +12,9 @@ else
 FOR_TESTS := '.[test,$(EXTRA)]'
 endif
 
+# All that the compiled call path is built from.
+COMPILED := pyproject.toml setup.py $(wildcard allsum/*/csrc/*) allsum/collectives/algorithms/device/parameters.cuh
+
 .PHONY: run test lint clean
 
 run: $(VENV)/.installed
@@ -33,16 +36,16 @@ lint: $(VENV)/.installed-for-tests
 	$(VENV)/bin/lint-imports
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) build dist *.egg-info allsum/runtime/*.so
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+$(VENV)/.installed: $(COMPILED) | $(VENV)/bin/pip
 	$(PIP) --editable '.$(if $(EXTRA),[$(EXTRA)])'
 	touch $@
 
-$(VENV)/.installed-for-tests: pyproject.toml | $(VENV)/bin/pip
+$(VENV)/.installed-for-tests: $(COMPILED) | $(VENV)/bin/pip
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable $(FOR_TESTS) --group lint
 	touch $@

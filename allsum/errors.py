@@ -14,11 +14,16 @@ class CudaNotAvailableError(AllsumError):
 
 
 class RankError(AllsumError):
-    """A failure that ends a communicator. `ranks` is the sorted list of the ranks at fault."""
+    """A failure that ends a communicator. Its text numbers ranks as the job does.
 
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+    `world_ranks` is the sorted list of the job's ranks at fault. `ranks` has those of them that are members of the
+    communicator, as it numbers them.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), world_ranks: Iterable[int] | None = None) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+        self.world_ranks = list(self.ranks) if world_ranks is None else sorted(world_ranks)
 
 
 class MismatchError(RankError):

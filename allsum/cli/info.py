@@ -14,7 +14,7 @@ from allsum.bench.collectives import options
 from allsum.bench.collectives.tune import cross_overs, format_limit
 from allsum.bench.command import run_command
 from allsum.bench.report import format_bytes
-from allsum.collectives.tuning import Hardware, default_tuning, load_tuning, tuning_path
+from allsum.collectives.algorithms.tuning import Hardware, default_tuning, load_tuning, tuning_path
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.compiler import nvrtc_version

@@ -1,76 +1,91 @@
 """The communicator: one rank's handle on a group of ranks."""
 
-import atexit
+import functools
 import math
-import os
-import sys
-import threading
-import traceback
+import numbers
+import pickle
+import weakref
 from types import TracebackType
 from typing import Any, Self
 
-from allsum.collectives import requests
-from allsum.collectives.joining import Membership
-from allsum.collectives.operations import Named, Operations
-from allsum.collectives.plan import PLANNABLE, Plan, Planner
-from allsum.collectives.requests import World, whole_number
-from allsum.collectives.steps import Steps
-from allsum.errors import AllsumError
-from allsum.runtime.arrays import Array, view, wrap_bytes
+from allsum import settings
+from allsum.collectives import lifetime
+from allsum.collectives.array_calls import ArrayCalls
+from allsum.collectives.bootstrap.joining import join_subgroup
+from allsum.collectives.bootstrap.membership import Membership
+from allsum.collectives.bootstrap.shrink import shrink
+from allsum.collectives.control.base import pickled
+from allsum.collectives.health.state import WHOLE_TURN
+from allsum.collectives.ops import basic
+from allsum.collectives.plan import BoundPlan, Call
+from allsum.collectives.requests import whole_number
+from allsum.errors import RankError
+from allsum.runtime.arrays import Array, wrap_bytes
 from allsum.runtime.devices import device_name
 from allsum.runtime.dtypes import is_torch_dtype, resolve_dtype
 from allsum.runtime.libraries import CUPY, NUMPY, PYTORCH, cupy_dtype
-from allsum.runtime.streams import Stream
 
-_open: "list[Communicator]" = []
+PLANNABLE = tuple(name for name in vars(ArrayCalls) if not name.startswith("_"))
 
 
-class Communicator(Operations):
+def resolve_timeout(timeout: Any, name: str = "timeout") -> float:
+    if timeout is None:
+        return settings.timeout_seconds()
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"{name} is {timeout!r}; expected a number of seconds")
+    if not float(timeout) > 0:
+        raise ValueError(f"{name} is {timeout!r}; expected a positive number of seconds")
+    return float(timeout)
+
+
+class Communicator(ArrayCalls):
     """Made by `init`, `spawn`, `split` and `shrink`. Every rank must make the same calls in the same order."""
 
     def __init__(self, membership: Membership) -> None:
-        self._membership, self._control = membership, membership.control
-        self._monitor = self._control.monitor
-        self._world = World(self._control.rank, self._control.size)
-        self._steps = Steps(self._world, membership.transports, self._monitor.check)
-        self._splits = 0
-        _open.append(self)
+        self._membership, self._state, self._control = membership, membership.state, membership.control
+        self._plans, self._run = membership.plans, membership.plans.run
+        lifetime.opened(membership)
+        weakref.finalize(self, lifetime.close_dropped, membership).atexit = False
 
     @property
     def rank(self) -> int:
-        return self._world.rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
-        return self._world.size
+        return self._state.size
 
     @property
     def local_rank(self) -> int:
         """The rank among this communicator's ranks on this machine."""
-        return self._membership.place.rank
+        return self._membership.neighbours.index(self.rank)
 
     @property
     def local_size(self) -> int:
-        return self._membership.place.size
+        return len(self._membership.neighbours)
+
+    @property
+    def world_ranks(self) -> list[int]:
+        """The job's rank of each member."""
+        return list(self._state.members)
 
     @property
     def device(self) -> str:
-        return device_name(self._membership.gpu)
+        return device_name(self._membership.group.gpu)
 
     def barrier(self) -> None:
         """Return once every rank has entered the barrier. It does not wait for work on the GPU."""
-        with self._monitor.take_turn():
-            self._control.exchange("barrier")
+        self._on_host("barrier")
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return the root's picklable `obj` on every rank."""
-        with self._monitor.take_turn():
-            return self._control.broadcast("broadcast_object", obj, self._world.peer(root, "root"))
+        root = self._plans.world.peer(root, "root")
+        payloads = self._on_host(f"broadcast_object, root {root}", pickled(obj) if self.rank == root else b"")
+        return obj if self.rank == root else pickle.loads(payloads[root])
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's picklable `obj`, in rank order."""
-        with self._monitor.take_turn():
-            return self._control.all_gather("all_gather_object", obj)
+        return list(map(pickle.loads, self._on_host("all_gather_object", pickled(obj))))
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         """Collective: an uninitialised array that peers address directly, which makes it the fastest operand.
@@ -81,85 +96,90 @@ class Communicator(Operations):
         lengths = tuple(whole_number(length, "shape") for length in (shape if hasattr(shape, "__iter__") else [shape]))
         if min(lengths, default=0) < 0:
             raise ValueError(f"shape is {lengths}; expected no negative length")
-        gpu, element = self._membership.gpu, resolve_dtype(dtype)
+        gpu, element = self._membership.group.gpu, resolve_dtype(dtype)
         library = PYTORCH if is_torch_dtype(dtype) else NUMPY if gpu is None else CUPY
         if library is CUPY:
             cupy_dtype(element)
-        call = f"empty, {lengths[0] if len(lengths) == 1 else lengths} × {element}"
-        with self._monitor.take_turn():
-            self._monitor.check()
-            self._steps.forget()  # they may name memory that is about to be reclaimed
-            memory = self._steps.transports[gpu].shared_bytes(call, math.prod(lengths) * element.itemsize)
+        call, nbytes = (
+            f"empty, {lengths[0] if len(lengths) == 1 else lengths} × {element}",
+            math.prod(lengths) * element.itemsize,
+        )
+        with self._state.turn():
+            self._state.enter(self._control.transport, call, True)
+            transport = self._membership.transports[gpu]
+            try:
+                memory = transport.shared_bytes(call, nbytes)
+            finally:
+                self._plans.set_segments(transport.segments())
         return wrap_bytes(memory, library, lengths, element)
 
-    def plan(self, name: str, x: Any, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, name: str, x: Any, *args: Any, **kwargs: Any) -> BoundPlan:
         """Check and choose once what the method `name` would do with these arguments. Calling the plan does it."""
         if name not in PLANNABLE:
             raise ValueError(f"name is {name!r}; expected one of {', '.join(PLANNABLE)}")
-        self._monitor.check()
-        return getattr(Planner(self._steps, self), name)(x, *args, **kwargs)
+        return getattr(_Planner(self), name)(x, *args, **kwargs)
 
     def split(self, color: Any, key: int | None = None) -> "Communicator | None":
         """Collective: a communicator of the ranks that pass the same `color`, ordered by `key`, then by rank.
 
         Returns None for `color=None`.
         """
-        order = self.rank if key is None else whole_number(key, "key")
-        with self._monitor.take_turn():
-            choices = self._control.all_gather("split", (color, order))
-            self._splits += 1
+        state, order = self._state, self.rank if key is None else whole_number(key, "key")
+        payload = pickled((color, order, self._control.reserve_tag()))
+        with state.turn():
+            state.enter(self._control.transport, "split", True)
+            choices = [pickle.loads(message.payload) for message in self._control.exchange("split", payload)]
             if color is None:
                 return None
-            ranks = [rank for rank, (theirs, _) in enumerate(choices) if rank == self.rank or theirs == color]
+            ranks = [rank for rank, (theirs, *_) in enumerate(choices) if rank == self.rank or theirs == color]
             ranks.sort(key=lambda rank: choices[rank][1])
-            return Communicator(self._membership.subgroup(f"split {self._splits} of {ranks[0]}", ranks))
+
+            def failed_member(awaited: frozenset[int]) -> RankError | None:
+                error = state.error or state.heard
+                return error if error and {state.members[rank] for rank in ranks} & set(error.world_ranks) else None
+
+            name, tags = f"split {state.count()} of {ranks[0]}", [choices[rank][2] for rank in ranks]
+            try:
+                return Communicator(join_subgroup(self._membership, name, ranks, tags, failed_member))
+            except KeyboardInterrupt as error:
+                state.interrupted(error)
 
     def shrink(self) -> "Communicator":
         """After a failure: a new communicator of the ranks that call this too, in their old order. Closes this one."""
-        with self._monitor.take_turn():
-            if self not in _open:
-                self._monitor.refuse()
+        if self._state.is_nested():
+            self._state.refuse_nested()
+        self._state.leave_to_shrink()  # which ends the calls of other threads
+        with self._state.turn(WHOLE_TURN):
+            if not lifetime.is_open(self._membership):
+                self._state.refuse()
             try:
-                self._monitor.abandon("left to shrink the communicator")
-                return Communicator(self._membership.subgroup("shrink", self._control.survivors()))
+                return Communicator(shrink(self._membership))
             finally:
-                self._close()
+                lifetime.close_in_turn(self._membership)
 
     def synchronize(self) -> None:
         """Wait for this rank's GPU calls, and raise what they found."""
-        with self._monitor.take_turn():
-            self._synchronize()
+        with self._state.turn():
+            lifetime.synchronize(self._membership)
+
+    def check(self) -> None:
+        """Raise what has been found so far, without waiting for any call."""
+        self._state.check()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Change how long this rank waits for the others, in the calls that are waiting too."""
+        self._state.set_timeout(resolve_timeout(seconds, "seconds"))
+
+    def abort(self, cause: BaseException | None = None) -> None:
+        """End this rank's waits, from any thread. The communicator fails on every rank, and gives the `cause`."""
+        self._state.abandon(f"failed with {type(cause).__name__}" if cause else "aborted the communicator", cause)
 
     def close(self) -> None:
         """Wait for this rank's GPU calls, free the communicator, and raise any error not yet raised.
 
         From a signal handler that has interrupted a call, it makes that call raise instead of waiting.
         """
-        if not self._monitor.is_nested():
-            return self._close()
-        self._monitor.abandon("closed the communicator in the middle of a call")
-        threading.Thread(target=self._close, name="allsum-close").start()  # the call still uses the memory
-
-    def _synchronize(self) -> None:
-        self._monitor.check()
-        for transport in self._steps.transports.values():
-            transport.synchronize()
-        self._monitor.check()
-
-    def _close(self) -> None:
-        with self._monitor.turn:
-            if self not in _open:
-                return
-            _open.remove(self)
-            try:
-                if not self._monitor.collected:
-                    self._synchronize()
-            except BaseException:
-                self._monitor.abandon("was interrupted while closing the communicator")
-                raise
-            finally:
-                self._steps.forget()
-                self._membership.leave()
+        lifetime.close(self._membership)
 
     def __enter__(self) -> Self:
         return self
@@ -167,66 +187,29 @@ class Communicator(Operations):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        # The unfinished calls of a caller that is failing are not worth a wait, and their errors would hide its own.
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._abandon(error)
+            self.abort(error)
         self.close()
 
     def __repr__(self) -> str:
         return f"<allsum.Communicator rank {self.rank} of {self.size} on {self.device}>"
 
-    def _abandon(self, error: BaseException) -> None:
-        """The caller is failing, so its unfinished calls are not worth a wait, and their errors would hide its own."""
-        if self in _open:
-            self._monitor.abandon(f"failed with {type(error).__name__}")
+    def _on_host(self, call: str, payload: bytes = b"") -> list[bytes | bytearray]:
+        with self._state.turn():
+            self._state.enter(self._control.transport, call, True)
+            return [message.payload for message in self._control.exchange(call, payload)]
 
-    def _collective(self, call: tuple[Any, ...], x: Array, out: Array, stream: Stream) -> Array:
-        find = self._steps.shortcuts.find
-        if find and (run := find(call, x, out)):
-            run(stream)
-            return out
-        step, result = self._steps.for_collective(call, x, out, stream)
-        step.run(stream)
-        if step.transport == "shm" and result is out:
-            self._steps.shortcuts.add(call, x, out, step.run)
-        return result
-
-    def _transfers(self, sends: list[Named], recvs: list[Named], result: Array, stream: Stream) -> Array:
-        self._steps.for_transfers(sends, recvs).run(stream)
-        return result
-
-    def _rms_norm(self, inputs: tuple[Array, Array, Array], eps: float, out: Any, stream: Stream) -> Any:
-        step, results = self._steps.for_rms_norm(*inputs, eps, out, stream)
-        step.run(stream)
-        return results
-
-    def _exchange_counts(self, x: Array, algorithm: str | None, send_counts: tuple[int, ...]) -> tuple[int, ...]:
-        self._steps.request((requests.all_to_all, algorithm, send_counts, send_counts), view(x, "x")[1])
-        with self._monitor.take_turn():
-            return tuple(counts[self.rank] for counts in self._control.all_gather("all_to_all's counts", send_counts))
+    def _exchange_counts(self, call: Call, x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
+        basic.plan(self._plans, (x, None), (False, False), *call[1:], sent, sent)  # to refuse bad arguments first
+        everyones = map(pickle.loads, self._on_host("all_to_all's counts", pickled(sent)))
+        self._state.continue_call()
+        return tuple(counts[self.rank] for counts in everyones)
 
 
-@atexit.register
-def _close_at_exit() -> None:
-    """An error that nobody collected must not pass for success."""
-    failed = False
-    for communicator in reversed(_open.copy()):
-        if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
-            communicator._abandon(error)
-        try:
-            communicator.close()
-        except AllsumError:
-            traceback.print_exc()
-            failed = True
-    if failed:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an exit handler has no other way to change the status
+class _Planner(ArrayCalls):
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._run = comm, functools.partial(BoundPlan, comm._plans, comm)
 
-
-def _disown_in_child() -> None:
-    for communicator in _open:
-        communicator._monitor.disown()
-    _open.clear()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)
+    def _exchange_counts(self, call: Call, x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
+        return self._comm._exchange_counts(call, x, sent)

@@ -1,51 +1,159 @@
-"""A collective that is checked and chosen once, to be repeated on the same arrays."""
+"""A prepared call, and the only cache of them. csrc/plans.hpp finds and runs what this module describes."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from allsum.collectives.operations import Named, Operations
-from allsum.collectives.steps import Steps
-from allsum.collectives.transports import Step
-from allsum.runtime.arrays import Array
+from allsum import settings
+from allsum.collectives.algorithms.selection import KernelLaunch
+from allsum.collectives.health.state import COLLECTIVES_TURN, State
+from allsum.collectives.requests import Request, Transfer, World
+from allsum.runtime import call_path
+from allsum.runtime.arrays import Array, View, new_array
+from allsum.runtime.devices import device_name
+from allsum.runtime.launch import Launch
+from allsum.runtime.layout import Layout
+from allsum.runtime.libraries import Shape
+from allsum.runtime.ordering import StreamOrder
 from allsum.runtime.streams import Stream, handle_of
 
-PLANNABLE = tuple(name for name in vars(Operations) if not name.startswith("_"))
+# An operation's planner, then its options. The planner takes the cache, the arrays, whether peers can address each,
+# and those options. It raises for a bad argument.
+Call = tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """A loaded kernel. The call path puts each call's addresses and lengths into its parameters."""
+
+    packed: KernelLaunch
+    host_function: int | None = None
+    withdraw: Callable[[int, int], None] | None = None  # takes the output's bounds, after a failure on the host
+    launch: Launch | None = None  # with `order`, all that a call outside a graph needs
+    order: StreamOrder | None = None
+    enqueue: Callable[[int, bytes, int], object] | None = None  # for any other: takes blocks, parameters and stream
+
+
+@dataclass(frozen=True)
+class AnyLength:
+    """A plan with this serves contiguous arrays of any shape, whose input has a size in this range."""
+
+    least_bytes: int = 1
+    most_bytes: int = 1 << 62
+    splits: int = 1  # the input's rows, over this and times the next, are the result's
+    joins: int = 1
+    signature_head: tuple[int, int] = (0, 0)
+
+
+@dataclass(frozen=True)
 class Plan:
+    """One call with all checking and choosing done. It has `kernel`, `run` or `missing`.
+
+    A plan with a kernel serves arrays of the same layouts at any addresses that are aligned and overlap alike. One with
+    `run` serves only the addresses that it was made for.
+    """
+
+    algorithm: str = ""
+    transport: str = ""
+    description: object = None  # for the flight recorder, as its `str`. None if there is nothing to note
+    collective: bool = True
+    resources: tuple[int, ...] = COLLECTIVES_TURN
+    current_stream: Callable[[], int] | None = None  # on a GPU
+    kernel: Kernel | None = None
+    run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
+    then: Callable[[Stream, tuple[Array, ...]], object] | None = None  # follows it, with the call's stream and arrays
+    outputs: tuple[int, ...] = ()  # the arrays that the call returns
+    any_length: AnyLength | None = None
+    missing: tuple[tuple[int, Shape], ...] = ()  # outputs to allocate, after which another plan is looked up
+    allocate: Callable[[Shape, Stream], Array] | None = None
+
+    @classmethod
+    def allocating(cls, like: Layout, shapes: dict[int, Shape], any_length: AnyLength | None = None) -> "Plan":
+        make = like.library.maker(like.dtype, like.gpu)
+
+        def allocate(shape: Shape, stream: Stream) -> Array:
+            return make(shape) if stream is None else new_array(like, shape, like.dtype, stream)
+
+        return cls(missing=tuple(shapes.items()), allocate=allocate, any_length=any_length)
+
+
+class Transport(Protocol):
+    """How bytes travel between ranks."""
+
+    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
+        """`shared` says whether peers can address both arrays, and `indices` where they stand among the call's."""
+
+    def exchange(self, transfers: Sequence[Transfer]) -> Plan: ...
+
+    def shared_bytes(self, call: str, nbytes: int) -> Array:
+        """Collective: a flat array of uint8 that peers can address."""
+
+    def segments(self) -> tuple[tuple[int, int], ...]:
+        """The bounds of the memory that holds such arrays."""
+
+    def synchronize(self) -> None:
+        """Wait for the calls that have been enqueued."""
+
+    def finish(self) -> None:
+        """Wait for all that may touch the peers' memory, then let go of it. This precedes hanging up."""
+
+    def close(self) -> None:
+        """Free this rank's own memory. This follows hanging up."""
+
+
+class PlanCache(call_path.PlanCache):
+    def __init__(self, state: State, transports: dict[int | None, Transport]) -> None:
+        """`transports` are keyed by the GPU whose arrays they carry."""
+        super().__init__(state)
+        self.state, self.world, self._transports = state, World(state.rank, state.size), transports
+
+    def make(self, call: Call, arrays: tuple[Array, ...], shared: tuple[bool, ...]) -> Plan:
+        planner, *options = call
+        plan: Plan = planner(self, arrays, shared, *options)
+        return _in_nvtx_range(plan) if plan.current_stream and settings.nvtx() else plan
+
+    def transport_for(self, layout: Layout, name: str) -> Transport:
+        self.state.check()
+        if layout.gpu not in self._transports:
+            devices = " or ".join(map(device_name, self._transports))
+            raise ValueError(f"{name} is on {layout.device}; this communicator takes arrays on {devices}")
+        return self._transports[layout.gpu]
+
+
+class BoundPlan:
     """Call it to repeat the collective. It returns what the method would, and keeps its arrays alive.
 
     It looks at the arrays on each call, since one may have been given other memory.
     """
 
-    __slots__ = ("_repeat", "_stream", "algorithm", "transport")
+    __slots__ = ("_arrays", "_owner", "_run", "_stream", "algorithm", "transport")
 
-    def __init__(self, step: Step, repeat: Callable[[Stream], Array], stream: Stream) -> None:
+    def __init__(self, cache: PlanCache, owner: object, call: Call, stream: Stream, *arrays: Array) -> None:
         if stream is not None:
             handle_of(stream)
-        self.algorithm, self.transport, self._repeat, self._stream = step.algorithm, step.transport, repeat, stream
+        cache.state.check()
+        plan, self._arrays = cache.find(call, stream, *arrays)
+        self.algorithm, self.transport = plan.algorithm, plan.transport
+        self._run, self._owner, self._stream = functools.partial(cache.run, call), owner, stream
 
     def __call__(self, *, stream: Stream = None) -> Array:
         """Run on `stream`, or else on the plan's own, or else on the current one."""
-        return self._repeat(self._stream if stream is None else stream)
+        return self._run(self._stream if stream is None else stream, *self._arrays)
 
 
-class Planner(Operations):
-    def __init__(self, steps: Steps, comm: Operations) -> None:
-        self._steps, self._comm = steps, comm
+def _in_nvtx_range(plan: Plan) -> Plan:
+    from cupy.cuda import nvtx
 
-    def _collective(self, call: tuple[Any, ...], x: Array, out: Array, stream: Stream) -> Plan:
-        step, result = self._steps.for_collective(call, x, out, stream)
-        return Plan(step, functools.partial(self._comm._collective, call, x, result), stream)
+    def around(function: Any, *arguments: Any) -> None:
+        nvtx.RangePush(f"allsum {plan.description}")
+        try:
+            function(*arguments)
+        finally:
+            nvtx.RangePop()
 
-    def _transfers(self, sends: list[Named], recvs: list[Named], result: Array, stream: Stream) -> Plan:
-        step = self._steps.for_transfers(sends, recvs)
-        return Plan(step, functools.partial(self._comm._transfers, sends, recvs, result), stream)
-
-    def _rms_norm(self, inputs: tuple[Array, Array, Array], eps: float, out: Any, stream: Stream) -> Plan:
-        step, results = self._steps.for_rms_norm(*inputs, eps, out, stream)
-        return Plan(step, functools.partial(self._comm._rms_norm, inputs, eps, results), stream)
-
-    def _exchange_counts(self, x: Array, algorithm: str | None, send_counts: tuple[int, ...]) -> tuple[int, ...]:
-        return self._comm._exchange_counts(x, algorithm, send_counts)
+    if plan.kernel is None:
+        return dataclasses.replace(plan, run=functools.partial(around, plan.run))
+    kernel = dataclasses.replace(plan.kernel, launch=None, enqueue=functools.partial(around, plan.kernel.enqueue))
+    return dataclasses.replace(plan, kernel=kernel, any_length=None)  # the label names the length

@@ -2,173 +2,156 @@
 
 import hashlib
 import math
-import struct
-from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from allsum.errors import MismatchError
+from allsum.runtime.call_path import AXES_BITS, LENGTH_BITS, encode_signature
 from allsum.runtime.dtypes import NUMBERS, DType
 
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", *ROOTED)
-UNEVEN_ALL_TO_ALL, MESSAGE, RMS_NORM = "all_to_all with counts", "message", "all_reduce_rms_norm"
+# Each operation, and what its signature's details are. The last may take any number of them.
+OPERATIONS = {
+    "all_reduce": (),
+    "all_gather": ("axis", "*counts"),
+    "reduce_scatter": ("axis", "*counts"),
+    "all_to_all": ("split_axis", "concat_axis"),
+    "reduce": (),
+    "broadcast": (),
+    "gather": ("axis", "*counts"),
+    "scatter": ("axis", "*counts"),
+    "all_to_all with counts": ("split_axis", "concat_axis"),
+    "message": (),
+    "all_reduce_rms_norm": ("eps", "weight"),
+}
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
-ALGORITHMS = ("packet", "staged", "direct", "native")
+ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
 MOST_RANKS = 16384
 
 _OPAQUE = "another dtype"
 
-# The values of a signature's first fields. Each takes as many bits as its values need.
-CHOICES = (
-    (*COLLECTIVES, UNEVEN_ALL_TO_ALL, MESSAGE, RMS_NORM),
+# The values of a signature's first fields. Each takes as many bits as its values need. Its body, which follows, is
+# written by csrc/parameters.hpp.
+CHOICES: tuple[Sequence[Any], ...] = (
+    tuple(OPERATIONS),
     (*NUMBERS, _OPAQUE),
     (None, *OPS),
     (None, *ALGORITHMS),
-    range(MOST_RANKS),
+    range(-1, MOST_RANKS),
 )
 _WIDTHS = [(len(choices) - 1).bit_length() for choices in CHOICES]
-_BODY_BITS = 128 - sum(_WIDTHS)
-# The body is a count of axes, then the shape and the details, each number after its length. The largest count stands
-# for a body that would not fit, and is followed by the number of elements and a checksum.
-_AXES_BITS, _LENGTH_BITS, _ELEMENTS_BITS = 4, 6, 46
-_ABRIDGED = (1 << _AXES_BITS) - 1
-_CHECKSUM_BITS = _BODY_BITS - _AXES_BITS - _ELEMENTS_BITS
+_HEAD_BITS = 1 + sum(_WIDTHS)  # the call path sets the lowest for a call that a signal handler makes
+# This count of axes stands for a body that would not fit, and is followed by the number of elements and a checksum.
+_ABRIDGED = (1 << AXES_BITS) - 1
+_ELEMENTS_BITS = 44
+_CHECKSUM_BITS = 128 - _HEAD_BITS - AXES_BITS - _ELEMENTS_BITS
+
+NO_ROOT = -1
+IN_HANDLER = ", in a signal handler"
 
 
 class Signature(NamedTuple):
-    collective: str
+    operation: str
     dtype: str
     op: str | None
     algorithm: str | None  # only one that the caller forced
     root: int
     shape: tuple[int, ...]
-    details: tuple[int, ...] = ()  # each rank's rows, or the options of a fused operation
+    details: tuple[int, ...] = ()
     checksum: int | None = None  # of all that did not fit. The shape is then flat
+    in_handler: bool = False
 
     @classmethod
     def of(
         cls,
-        collective: str,
+        operation: str,
         shape: tuple[int, ...],
         dtype: DType,
         *,
         op: str | None = None,
         algorithm: str | None = None,
-        root: int = 0,
+        root: int = NO_ROOT,
         details: tuple[int, ...] = (),
     ) -> "Signature":
-        numbers, name = (*shape, *details), _OPAQUE if dtype.kind == "opaque" else dtype.name
-        short = len(shape) < _ABRIDGED and max(numbers, default=0) >> _ELEMENTS_BITS == 0
-        if short and name != _OPAQUE and not _pack_numbers(numbers) >> _BODY_BITS - _AXES_BITS:
-            return cls(collective, name, op, algorithm, root, shape, details)
+        name, numbers = _OPAQUE if dtype.kind == "opaque" else dtype.name, (*shape, *details)
+        if (
+            name != _OPAQUE
+            and max(numbers, default=0) < 1 << 63
+            and encode_signature(0, _HEAD_BITS, len(shape), numbers)
+        ):
+            return cls(operation, name, op, algorithm, root, shape, details)
         digest = hashlib.blake2b(repr((dtype.name, shape, details)).encode(), digest_size=8).digest()
         elements, checksum = _low(math.prod(shape), _ELEMENTS_BITS), _low(int.from_bytes(digest), _CHECKSUM_BITS)
-        return cls(collective, name, op, algorithm, root, (elements,), (), checksum)
+        return cls(operation, name, op, algorithm, root, (elements,), (), checksum)
 
-    def encode(self) -> tuple[int, int]:
-        """The high word, then the low one, which holds all the fields of `CHOICES`."""
-        if self.checksum is None:
-            bits = _pack_numbers((*self.shape, *self.details)) << _AXES_BITS | len(self.shape)
-        else:
-            bits = (self.checksum << _ELEMENTS_BITS | self.shape[0]) << _AXES_BITS | _ABRIDGED
+    @property
+    def head(self) -> tuple[int, int]:
+        """The fields of `CHOICES` as bits, and how many those are."""
+        bits = 0
         for choices, width, value in reversed(list(zip(CHOICES, _WIDTHS, self, strict=False))):
             bits = bits << width | choices.index(value)
-        return divmod(bits, 1 << 64)
+        return bits << 1 | self.in_handler, _HEAD_BITS
+
+    def encode(self) -> tuple[int, int]:
+        """The high word, then the low one."""
+        if self.checksum is None:
+            words = encode_signature(*self.head, len(self.shape), (*self.shape, *self.details))
+            assert words
+            return words
+        body = (self.checksum << _ELEMENTS_BITS | self.shape[0]) << AXES_BITS | _ABRIDGED
+        return divmod(body << _HEAD_BITS | self.head[0], 1 << 64)
 
     @classmethod
     def decode(cls, high: int, low: int) -> "Signature":
-        bits, fields = high << 64 | low, []
+        bits, in_handler, fields = (high << 64 | low) >> 1, bool(low & 1), []
         for choices, width in zip(CHOICES, _WIDTHS, strict=True):
             bits, index = divmod(bits, 1 << width)
             fields.append(choices[index])
-        bits, axes = divmod(bits, 1 << _AXES_BITS)
+        bits, axes = divmod(bits, 1 << AXES_BITS)
         if axes == _ABRIDGED:
-            return cls._make([*fields, (_low(bits, _ELEMENTS_BITS),), (), bits >> _ELEMENTS_BITS])
+            return cls._make([*fields, (_low(bits, _ELEMENTS_BITS),), (), bits >> _ELEMENTS_BITS, in_handler])
         numbers = _unpack_numbers(bits)
-        return cls._make([*fields, numbers[:axes], numbers[axes:], None])
+        return cls._make([*fields, numbers[:axes], numbers[axes:], None, in_handler])
 
     @property
     def data(self) -> str:
         text = f"{self.shape[0] if len(self.shape) == 1 else self.shape} × {self.dtype}"
-        if self.collective == UNEVEN_ALL_TO_ALL:
-            text = f"rows of {text}" if self.shape else self.dtype
         return text if self.checksum is None else f"{text} with checksum {self.checksum:x}"
 
     def __str__(self) -> str:
-        parts = [f"{self.collective} {self.op}" if self.op else self.collective, self.data]
-        if self.collective in ROOTED:
+        parts = [f"{self.operation} {self.op}" if self.op else self.operation, self.data]
+        if self.root != NO_ROOT:
             parts.append(f"root {self.root}")
         if self.algorithm:
             parts.append(f"algorithm {self.algorithm}")
-        if self.details and self.collective == RMS_NORM:
-            (eps,) = struct.unpack("f", struct.pack("I", self.details[0]))
-            parts.append(f"eps {np.float32(eps)!s}, weight of {list(NUMBERS)[self.details[1]]}")
-        elif self.details:
-            parts.append(f"counts {list(self.details)}")
-        return ", ".join(parts)
+        for place, name in enumerate(OPERATIONS[self.operation][: len(self.details)]):
+            value = list(self.details[place:]) if name.startswith("*") else self.details[place]
+            parts.append(f"{name.lstrip('*')} {_SHOWN.get(name, str)(value)}")
+        return ", ".join(parts) + IN_HANDLER * self.in_handler
+
+
+def float_detail(value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
+def dtype_detail(dtype: DType) -> int:
+    return list(NUMBERS).index(dtype.name)
+
+
+_SHOWN: dict[str, Callable[[Any], str]] = {
+    "eps": lambda bits: str(np.uint32(bits).view(np.float32)),
+    "weight": lambda index: f"of {list(NUMBERS)[index]}",
+}
 
 
 def _low(bits: int, count: int) -> int:
     return bits % (1 << count)
 
 
-def _pack_numbers(numbers: tuple[int, ...]) -> int:
-    """Each number is its length plus one, then its bits. So no number is all zeros, and zeros end the list."""
-    bits = 0
-    for number in reversed(numbers):
-        bits = (bits << number.bit_length() | number) << _LENGTH_BITS | number.bit_length() + 1
-    return bits
-
-
 def _unpack_numbers(bits: int) -> tuple[int, ...]:
     numbers = []
     while bits:
-        bits, length = divmod(bits, 1 << _LENGTH_BITS)
+        bits, length = divmod(bits, 1 << LENGTH_BITS)
         bits, number = divmod(bits, 1 << length - 1)
         numbers.append(number)
     return tuple(numbers)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(map(str, ordered))}"
-
-
-def _group(texts: Mapping[int, str]) -> dict[str, list[int]]:
-    groups: dict[str, list[int]] = {}
-    for rank in sorted(texts):
-        groups.setdefault(texts[rank], []).append(rank)
-    return groups
-
-
-def tabulate(texts: Mapping[int, str]) -> str:
-    """One indented line for each distinct text, with the ranks that it belongs to."""
-    labelled = {text: name_ranks(ranks) + ":" for text, ranks in _group(texts).items()}
-    width = max(map(len, labelled.values()))
-    return "\n".join(f"  {label:<{width}} {text}" for text, label in labelled.items())
-
-
-def mismatch(
-    calls: Mapping[int, str], where: str, remedy: str = "Every rank must make the same calls in the same order."
-) -> MismatchError:
-    """Blame all but the largest group of ranks that agree. In a tie, the group with the lowest rank is right."""
-    majority = max(_group(calls).values(), key=len)
-    return MismatchError(f"ranks disagree in {where}\n{tabulate(calls)}\n{remedy}", set(calls) - set(majority))
-
-
-def claimed_twice(ranks: Collection[int]) -> MismatchError:
-    return MismatchError(
-        f"two processes claim to be {name_ranks(ranks)} of one job. Give each process a rank of its own, and each job "
-        "a MASTER_PORT of its own",
-        ranks,
-    )
-
-
-def pair_mismatch(sender: int, sent: str, receiver: int, expected: str) -> MismatchError:
-    return MismatchError(f"rank {sender} sends {sent} to rank {receiver}, which expects {expected}", {sender, receiver})
-
-
-def counts_mismatch(sender: int, sent_bytes: int, receiver: int, expected_bytes: int) -> MismatchError:
-    return pair_mismatch(sender, f"{sent_bytes} bytes in all_to_all", receiver, f"{expected_bytes} bytes")

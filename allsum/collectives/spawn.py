@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from allsum.collectives.communicator import Communicator
-from allsum.collectives.joining import require_rank_count
+from allsum.collectives.bootstrap.machine import require_rank_count
+from allsum.collectives.bootstrap.membership import Group
+from allsum.collectives.communicator import Communicator, resolve_timeout
+from allsum.collectives.health.job import Job
 from allsum.collectives.requests import whole_number
-from allsum.collectives.startup import choose_gpu, resolve_timeout, resolve_transport, start
+from allsum.collectives.startup import choose_gpu, resolve_transport, start
 from allsum.errors import AllsumError, RankLostError
 
 _CAUSE_SECONDS = 1.0  # how long a rank that others call lost may take to report its own failure
@@ -37,7 +39,7 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Task:
     name: str
     gpus: list[int | None]
     timeout_seconds: float
@@ -46,8 +48,9 @@ class _Job:
 
     def run(self, rank: int, report: Callable[[_Outcome], None], started: Callable[[Communicator], None]) -> None:
         function, args = self.work
+        members, gpu = tuple(range(len(self.gpus))), self.gpus[rank]
         try:
-            with start(self.name, rank, len(self.gpus), self.gpus[rank], self.timeout_seconds, self.transport) as comm:
+            with start(Group(self.name, Job(rank), members, gpu, self.timeout_seconds, self.transport)) as comm:
                 started(comm)
                 value = function(comm, *args)
         except BaseException as error:
@@ -87,8 +90,8 @@ def spawn(
     first_gpu = choose_gpu(device, 0)
     require_rank_count(ranks, first_gpu is not None)
     gpus = [first_gpu if threads or first_gpu is None else choose_gpu(device, rank) for rank in range(ranks)]
-    job = _Job(os.urandom(16).hex(), gpus, timeout_seconds, transport, (fn, tuple(args)))
-    return _in_threads(job) if threads else _in_processes(job)
+    task = _Task(os.urandom(16).hex(), gpus, timeout_seconds, transport, (fn, tuple(args)))
+    return _in_threads(task) if threads else _in_processes(task)
 
 
 def _failure(rank: int, error: BaseException) -> _Outcome:
@@ -109,22 +112,22 @@ def _collect(outcomes: "queue.SimpleQueue[_Outcome]", size: int) -> list[Any]:
         return [received[rank].value for rank in range(size)]
     if isinstance(error, RankLostError):
         with contextlib.suppress(queue.Empty):
-            while not received.keys() >= set(error.ranks):
+            while not received.keys() >= set(error.world_ranks):
                 outcome = outcomes.get(timeout=_CAUSE_SECONDS)
                 received[outcome.rank] = outcome
-        causes = (received[rank].error for rank in error.ranks if rank in received)
+        causes = (received[rank].error for rank in error.world_ranks if rank in received)
         error = next((cause for cause in causes if cause is not None), error)
     raise error
 
 
-def _in_threads(job: _Job) -> list[Any]:
+def _in_threads(task: _Task) -> list[Any]:
     outcomes: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
     communicators: list[Communicator] = []
     workers = [
         threading.Thread(
-            target=job.run, args=(rank, outcomes.put, communicators.append), name=f"rank-{rank}", daemon=True
+            target=task.run, args=(rank, outcomes.put, communicators.append), name=f"rank-{rank}", daemon=True
         )
-        for rank in range(len(job.gpus))
+        for rank in range(len(task.gpus))
     ]
     try:
         for worker in workers:
@@ -132,7 +135,7 @@ def _in_threads(job: _Job) -> list[Any]:
         return _collect(outcomes, len(workers))
     except BaseException as error:
         for comm in communicators:
-            comm._abandon(error)
+            comm.abort(error)
         raise
     finally:
         deadline = time.monotonic() + _STOP_SECONDS
@@ -140,15 +143,15 @@ def _in_threads(job: _Job) -> list[Any]:
             worker.join(max(deadline - time.monotonic(), 0))
 
 
-def _in_processes(job: _Job) -> list[Any]:
+def _in_processes(task: _Task) -> list[Any]:
     try:
-        payload = cloudpickle.dumps(job)
+        payload = cloudpickle.dumps(task)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"fn and args must be picklable for process ranks: {error}") from error
     outcomes: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
     children: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
     try:
-        for rank in range(len(job.gpus)):
+        for rank in range(len(task.gpus)):
             ours, theirs = Pipe()
             with theirs:
                 command = [sys.executable, "-c", _CHILD, str(theirs.fileno()), *map(str, sys.path)]
@@ -170,7 +173,7 @@ def _in_processes(job: _Job) -> list[Any]:
 def _attend(
     rank: int, process: "subprocess.Popen[bytes]", pipe: Connection, payload: bytes, report: Callable[[_Outcome], None]
 ) -> None:
-    """Hand one child its job, and report how it ends."""
+    """Hand one child its task, and report how it ends."""
     with pipe:
         try:
             pipe.send(rank)
@@ -201,11 +204,11 @@ def _serve(descriptor: int) -> None:
         pipe.send_bytes(_portable(outcome))
 
     try:
-        job = pickle.loads(payload)
+        task = pickle.loads(payload)
     except Exception as error:
         report(_failure(rank, error))
     else:
-        job.run(rank, report, lambda comm: None)
+        task.run(rank, report, lambda comm: None)
 
 
 def _exit_with_parent(pipe: Connection) -> None:

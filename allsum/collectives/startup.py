@@ -1,18 +1,27 @@
-"""`init`: from a launcher's environment and the caller's choices to a communicator."""
+"""`init`: from a launcher's environment, a store or MPI, and the caller's choices, to a communicator."""
 
+import contextlib
+import dataclasses
 import itertools
-import numbers
+import os
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from allsum import settings
-from allsum.collectives.communicator import Communicator
-from allsum.collectives.joining import join
+from allsum.collectives.bootstrap.joining import join
+from allsum.collectives.bootstrap.membership import ENGINES, Group
+from allsum.collectives.communicator import Communicator, resolve_timeout
+from allsum.collectives.control.mesh import machine_identity
+from allsum.collectives.health.job import Job
+from allsum.collectives.health.state import State
+from allsum.collectives.requests import whole_number
+from allsum.collectives.signature import MOST_RANKS
 from allsum.errors import CudaNotAvailableError
-from allsum.launch.environment import find_placement, placement_from_mpi
+from allsum.launch.environment import find_placement
 from allsum.runtime.devices import call, get_gpu, gpu_count, parse_device
 
-ENGINES = ("nccl", "mpi", "gloo")
 TRANSPORTS = ("auto", "ipc", "shm", *ENGINES)
 
 _DEVICE_OF = {"ipc": "cuda", "nccl": "cuda", "shm": "cpu", "mpi": "cpu", "gloo": "cpu"}
@@ -21,54 +30,114 @@ _generations = itertools.count()  # ranks call init in the same order, so their 
 
 
 def init(
-    *, device: str = "auto", timeout: float | None = None, transport: str = "auto", mpi_comm: Any = None
+    *,
+    device: str = "auto",
+    timeout: float | None = None,
+    transport: str = "auto",
+    mpi_comm: Any = None,
+    store: Any = None,
+    rank: int | None = None,
+    size: int | None = None,
 ) -> Communicator:
-    """Join the job that the launcher started, or the ranks of `mpi_comm`. With no launcher, make a world of one.
+    """Join the job that the launcher started. With no launcher, make a world of one.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". The chosen GPU becomes this thread's current one.
     `timeout` is how many seconds a rank waits for the others, at start-up and in each call.
     `transport` is "auto", or "ipc", "shm", "nccl", "mpi" or "gloo" to force it.
+    In place of a launcher's ranks, join those of `mpi_comm`, or be `rank` of `size` that meet in a key-value `store`.
     """
-    timeout_seconds = resolve_timeout(timeout)
-    placement = find_placement() if mpi_comm is None else placement_from_mpi(mpi_comm)
-    gpu = choose_gpu(device, placement.local_rank, transport)
-    source, transport = resolve_transport(transport)
-    generation = next(_generations) if mpi_comm is None else placement.job
-    name = f"{placement.job}/{generation}"
-    if placement.local_size == placement.size:
-        return start(name, placement.rank, placement.size, gpu, timeout_seconds, transport, mpi_comm)
-    if transport in ("ipc", "shm"):
+    timeout_seconds, (source, chosen) = resolve_timeout(timeout), resolve_transport(transport)
+    gpu = choose_gpu(device, 0, transport)  # so that a bad one is refused before any wait
+    if store is not None or rank is not None or size is not None:
+        if mpi_comm is not None:
+            raise ValueError("mpi_comm and store are both given; expected one way to meet")
+        group, local_rank, local_size = _from_store(store, rank, size, timeout_seconds, chosen)
+    elif mpi_comm is not None:
+        group, local_rank, local_size = _from_mpi(mpi_comm, timeout_seconds, chosen)
+    else:
+        group, local_rank, local_size = _from_launcher(timeout_seconds, chosen)
+    if local_size < len(group.members) and chosen in ("ipc", "shm"):
         raise ValueError(
-            f"{source} is {transport!r}, which cannot leave a machine, and this one has {placement.local_size} of the "
-            f"job's {placement.size} ranks; expected one of auto, {', '.join(ENGINES)}"
+            f"{source} is {chosen!r}, which cannot leave a machine, and this one has {local_size} of the "
+            f"job's {len(group.members)} ranks; expected one of auto, {', '.join(ENGINES)}"
         )
-    from allsum.collectives.network.joining import Choices, join_job
-
-    _make_current(gpu)
-    return Communicator(join_job(name, str(generation), placement, mpi_comm, Choices(gpu, timeout_seconds, transport)))
+    return start(dataclasses.replace(group, gpu=None if gpu is None else choose_gpu(device, local_rank, transport)))
 
 
-def start(
-    name: str,
-    rank: int,
-    size: int,
-    gpu: int | None,
-    timeout_seconds: float,
-    transport: str = "auto",
-    mpi_comm: Any = None,
-) -> Communicator:
-    """A communicator of ranks that are all on this machine."""
-    _make_current(gpu)
-    if (transport := resolve_transport(transport)[1]) not in ENGINES:
-        return Communicator(join(name, rank, size, gpu, timeout_seconds))
-    from allsum.collectives.network.joining import Choices, join_machine
-
-    return Communicator(join_machine(name, rank, size, Choices(gpu, timeout_seconds, transport), mpi_comm))
+def start(group: Group) -> Communicator:
+    if group.gpu is not None:
+        call("cuCtxSetCurrent", get_gpu(group.gpu).context)  # CuPy and PyTorch follow it
+    return Communicator(join(group))
 
 
-def _make_current(gpu: int | None) -> None:
-    if gpu is not None:
-        call("cuCtxSetCurrent", get_gpu(gpu).context)  # CuPy and PyTorch follow it
+def _from_launcher(timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
+    placement, generation = find_placement(), str(next(_generations))
+    job, members = Job.named(placement.job, placement.rank), tuple(range(placement.size))
+    group = Group(f"{placement.job}/{generation}", job, members, None, timeout_seconds, transport)
+    if placement.local_size < placement.size and transport not in ("ipc", "shm"):
+        from allsum.collectives.bootstrap import network
+
+        # Ranks are neighbours if one launcher started them, and their Unix sockets can reach each other.
+        connect, machine = (
+            network.across_machines(placement, generation, transport),
+            (machine_identity(), placement.job),
+        )
+        group = dataclasses.replace(group, connect=connect, machine=machine)
+    return group, placement.local_rank, placement.local_size
+
+
+def _from_mpi(mpi_comm: Any, timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
+    from allsum.collectives.bootstrap import network
+    from allsum.collectives.bootstrap.store import digest
+    from allsum.collectives.network.engines.mpi import gather_bytes
+
+    mpi = sys.modules.get("mpi4py.MPI")  # importing it would initialise MPI
+    if mpi is None or not isinstance(mpi_comm, mpi.Intracomm):
+        raise TypeError(f"mpi_comm is a {type(mpi_comm).__name__}; expected an mpi4py intracommunicator")
+    if mpi_comm == mpi.COMM_NULL:
+        raise ValueError("mpi_comm is MPI.COMM_NULL; expected a communicator that this process belongs to")
+    with _starting(mpi_comm.rank, mpi_comm.size, timeout_seconds) as state:
+        own = f"{os.urandom(16).hex()} {digest(machine_identity())}".encode()
+        names, machines = zip(*(each.decode().split() for each in gather_bytes(mpi_comm, own, state)), strict=True)
+    group, local_rank, local_size = _among(names[0], list(machines), state, transport)
+    if transport == "mpi" or (local_size < state.size and transport != "gloo"):
+        group = dataclasses.replace(group, connect=network.through_mpi(mpi_comm))
+    elif local_size < state.size:
+        from allsum.collectives.network.engines.gloo import meet_at_master
+
+        group = dataclasses.replace(group, connect=lambda state: meet_at_master(names[0], state).everyone())
+    return group, local_rank, local_size
+
+
+def _from_store(store: Any, rank: Any, size: Any, timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
+    from allsum.collectives.bootstrap import network
+    from allsum.collectives.bootstrap.store import meet
+
+    if not (hasattr(store, "set") and hasattr(store, "get")):
+        raise TypeError(f"store is a {type(store).__name__}; expected one with set and get, to go with rank and size")
+    if not 0 <= whole_number(rank, "rank") < whole_number(size, "size"):
+        raise ValueError(f"rank is {rank} and size is {size}; expected a rank from 0 to size - 1")
+    with _starting(int(rank), int(size), timeout_seconds) as state:
+        name, machines = meet(store, state)
+    group, local_rank, local_size = _among(name, machines, state, transport)
+    if local_size < state.size and transport != "mpi":
+        group = dataclasses.replace(group, connect=network.through_store(store, name))
+    return group, local_rank, local_size
+
+
+@contextlib.contextmanager
+def _starting(rank: int, size: int, timeout_seconds: float) -> Iterator[State]:
+    """For the waits of ranks that have yet to learn the name of their job."""
+    if size > MOST_RANKS:
+        raise ValueError(f"this job has {size} ranks; the limit is {MOST_RANKS}")
+    with contextlib.closing(State(Job(rank), range(size), timeout_seconds)) as state:
+        yield state
+
+
+def _among(name: str, machines: list[str], state: State, transport: str) -> tuple[Group, int, int]:
+    own = machines[state.rank]
+    group = Group(name, state.job, state.members, None, state.timeout_seconds, transport, machine=own)
+    return group, machines[: state.rank].count(own), machines.count(own)
 
 
 def resolve_transport(transport: str = "auto") -> tuple[str, str]:
@@ -79,16 +148,6 @@ def resolve_transport(transport: str = "auto") -> tuple[str, str]:
     if transport not in TRANSPORTS:
         raise ValueError(f"{source} is {transport!r}; expected one of {', '.join(TRANSPORTS)}")
     return source, transport
-
-
-def resolve_timeout(timeout: Any) -> float:
-    if timeout is None:
-        return settings.timeout_seconds()
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout is {timeout!r}; expected a number of seconds")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout is {timeout!r}; expected a positive number of seconds")
-    return float(timeout)
 
 
 def choose_gpu(device: Any, local_rank: int, transport: str = "auto") -> int | None:

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from allsum.collectives.communicator import Communicator
-from allsum.collectives.mesh import machine_identity
-from allsum.collectives.startup import resolve_timeout, start
-from allsum.collectives.workspace import MOST_GPU_RANKS
+from allsum.collectives.algorithms.device.workspace import MOST_GPU_RANKS
+from allsum.collectives.bootstrap.membership import Group
+from allsum.collectives.communicator import Communicator, resolve_timeout
+from allsum.collectives.control.mesh import machine_identity
+from allsum.collectives.health.job import Job
+from allsum.collectives.startup import resolve_transport, start
 from allsum.errors import CudaNotAvailableError
 from allsum.runtime.devices import get_gpu
 
@@ -64,7 +66,8 @@ class CustomAllreduce:
             logger.warning("CustomAllreduce is disabled: %s", next(filter(None, obstacles)))
             return
         with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
-            self._comm = start(names[0], self.rank, self.world_size, gpu, resolve_timeout(None))
+            job, members = Job.named("PyTorch", dist.get_rank()), tuple(dist.get_process_group_ranks(self.group))
+            self._comm = start(Group(names[0], job, members, gpu, resolve_timeout(None), resolve_transport()[1]))
         self.disabled = False
 
     def should_custom_ar(self, inp: Tensor) -> bool:

@@ -4,13 +4,13 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from allsum.errors import AllsumError
 from allsum.launch.launchers import LAUNCHERS, MOST_RANKS, MOST_RANKS_ON_A_MACHINE, SLURM, Launcher, new_job_name
 from allsum.launch.processes import ancestors
 
-__all__ = ["Placement", "find_placement", "placement_from_mpi"]
+__all__ = ["Placement", "find_placement"]
 
 _NO_NAME = {"MASTER_PORT": "0", "TORCHELASTIC_RUN_ID": "none"}  # any free port, and torchrun's default
 
@@ -39,21 +39,6 @@ def find_placement() -> Placement:
     if len(present) > 1:
         present.sort(key=lambda launcher: _starter(launcher).generations)
     return _read(next(launcher for launcher in present if not _echoes_another(launcher, present)))
-
-
-def placement_from_mpi(mpi_comm: Any) -> Placement:
-    """This process's place in an mpi4py communicator. Every rank of the communicator must call it."""
-    mpi = sys.modules.get("mpi4py.MPI")  # importing it would initialise MPI
-    if mpi is None or not isinstance(mpi_comm, mpi.Intracomm):
-        raise TypeError(f"mpi_comm is a {type(mpi_comm).__name__}; expected an mpi4py intracommunicator")
-    if mpi_comm == mpi.COMM_NULL:
-        raise ValueError("mpi_comm is MPI.COMM_NULL; expected a communicator that this process belongs to")
-    machine = mpi_comm.Split_type(mpi.COMM_TYPE_SHARED, key=mpi_comm.rank)
-    try:
-        job = mpi_comm.bcast(new_job_name())
-        return Placement(mpi_comm.rank, mpi_comm.size, machine.rank, machine.size, job, launcher="mpi")
-    finally:
-        machine.Free()
 
 
 def _is_present(launcher: Launcher) -> bool:

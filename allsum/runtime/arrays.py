@@ -1,6 +1,5 @@
 """One view of any array: its address and its `Layout`. Nothing below this knows which library made it."""
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from allsum.runtime import call_path
 from allsum.runtime.devices import device_name, get_gpu, parse_device
 from allsum.runtime.dtypes import DType, resolve_dtype
 from allsum.runtime.foreign import adopt
@@ -19,26 +19,19 @@ from allsum.runtime.streams import Stream, handle_of
 Array: TypeAlias = Any
 View: TypeAlias = tuple[int, Layout]
 
-_MOST_LAYOUTS = 1 << 14  # bounds the memory of programs whose shapes never repeat
-# A tensor with no memory gives its offset for a pointer. Real memory seldom lies this low, so few calls pay to check.
-_LARGEST_OFFSET_BYTES = 1 << 40
-
-_layouts: dict[tuple[Any, ...], Layout] = {}
-_viewers: dict[type, Callable[[Any, str], View]] = {}
-
-# The data pointer follows the object header in NumPy's C ABI (PyArray_DATA). Reading it there is several times
-# faster than `array.ctypes.data`, which alone would cost as much as a small all-reduce.
-_DATA_OFFSET = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
+# Takes an array, and what errors call it. The pointer is valid while the caller holds the array.
+view: Callable[[Array, str], View] = call_path.view
 
 
-def view(array: Array, name: str) -> View:
-    """Describe `array`, which errors call `name`. The pointer is valid while the caller holds the array."""
-    try:
-        viewer = _viewers[type(array)]
-    except KeyError:
-        viewer = _viewers[type(array)] = _viewer_for(array)
-    return viewer(array, name)
+def _describe(array: Array, name: str) -> View:
+    """`view`, for an array that the call path has not learnt to read, and for a layout that it has not met."""
+    pointer, layout = _viewer_for(array)(array, name)
+    if type(array) in layout.library.plain_types():
+        call_path.learn(array, layout.library, layout.dtype)
+    return pointer, layout
+
+
+call_path.set_describer(_describe)
 
 
 def _viewer_for(array: Array) -> Callable[[Any, str], View]:
@@ -46,34 +39,19 @@ def _viewer_for(array: Array) -> Callable[[Any, str], View]:
     if isinstance(array, np.ndarray):
         return _view_numpy if type(array) is np.ndarray else functools.partial(_view_subclass, _view_numpy, np.ndarray)
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        return _view_torch if type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _view_torch_wrapper
+        return _view_torch
     if (cupy := sys.modules.get("cupy")) and isinstance(array, base := cupy.ndarray):
         return _view_cupy if type(array) is base else functools.partial(_view_subclass, _view_cupy, base)
     return _view_foreign
 
 
-def _intern(key: tuple[Any, ...], layout: Layout) -> Layout:
-    if len(_layouts) >= _MOST_LAYOUTS:
-        _layouts.clear()
-    return _layouts.setdefault(key, layout)
-
-
 def _view_numpy(array: Any, name: str) -> View:
-    key = (array.shape, array.strides, array.dtype, array.flags.writeable)
-    layout = _layouts.get(key)
-    if layout is None:
-        dtype = resolve_dtype(array.dtype, f"the dtype of {name}")
-        layout = _intern(key, Layout(array.shape, array.strides, dtype, None, NUMPY, array.flags.writeable))
-    return _word_at(id(array) + _DATA_OFFSET).value, layout
+    dtype = resolve_dtype(array.dtype, f"the dtype of {name}")
+    return array.ctypes.data, Layout(array.shape, array.strides, dtype, None, NUMPY, array.flags.writeable)
 
 
 def _view_cupy(array: Any, name: str) -> View:
-    data = array.data
-    key = (CUPY, array.shape, array.strides, array.dtype, data.device_id)
-    layout = _layouts.get(key)
-    if layout is None:
-        layout = _intern(key, Layout(array.shape, array.strides, resolve_dtype(array.dtype), data.device_id, CUPY))
-    return data.ptr, layout
+    return array.data.ptr, Layout(array.shape, array.strides, resolve_dtype(array.dtype), array.data.device_id, CUPY)
 
 
 def _view_subclass(viewer: Callable[[Any, str], View], base: type, array: Any, name: str) -> View:
@@ -81,31 +59,23 @@ def _view_subclass(viewer: Callable[[Any, str], View], base: type, array: Any, n
     return viewer(array, name)
 
 
-def _view_torch_wrapper(tensor: Any, name: str) -> View:
-    require_plain_tensor(tensor, name)
-    return _view_torch(tensor, name)
-
-
 def _view_torch(tensor: Any, name: str) -> View:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             f"{name} requires a gradient, which this call would drop; pass {name}.detach() or use torch.no_grad()"
         )
+    require_plain_tensor(tensor, name)
+    layout = _torch_layout(tensor, name)
     try:
         pointer = tensor.data_ptr()
-        key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj() or tensor.is_neg())
     except RuntimeError as error:
-        require_plain_tensor(tensor, name)
         raise TypeError(f"{name} is not a dense tensor with memory of its own: {error}") from None
-    layout = _layouts.get(key) or _intern(key, _torch_layout(tensor, name))
-    if pointer < _LARGEST_OFFSET_BYTES and layout.size and pointer in (0, tensor.storage_offset() * tensor.itemsize):
-        require_plain_tensor(tensor, name)
+    if layout.size and pointer in (0, tensor.storage_offset() * tensor.itemsize):  # its offset from no memory
         raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own; expected a plain tensor")
     return pointer, layout
 
 
 def _torch_layout(tensor: Any, name: str) -> Layout:
-    require_plain_tensor(tensor, name)
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; expected the CPU or a CUDA GPU")
     if tensor.is_conj() or tensor.is_neg():
@@ -118,9 +88,7 @@ def _torch_layout(tensor: Any, name: str) -> Layout:
 def _view_foreign(array: Any, name: str) -> View:
     pointer, layout = view(adopt(array, name), name)
     if layout.gpu is not None and getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1]:
-        key = (layout, "read-only")
-        read_only = Layout(layout.shape, layout.byte_strides, layout.dtype, layout.gpu, CUPY, writable=False)
-        layout = _layouts.get(key) or _intern(key, read_only)
+        layout = Layout(layout.shape, layout.byte_strides, layout.dtype, layout.gpu, CUPY, writable=False)
     return pointer, layout
 
 
@@ -172,7 +140,7 @@ def to_device(x: Array, device: str) -> Array:
     if gpu is not None:
         get_gpu(gpu)
     viewer = _viewer_for(x)
-    if viewer in (_view_torch, _view_torch_wrapper):
+    if viewer is _view_torch:
         require_plain_tensor(x, "x")
         return x.to(device_name(gpu))
     array = adopt(x, "x", may_copy=True) if viewer is _view_foreign else x

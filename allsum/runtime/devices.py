@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from allsum.errors import AllsumError, CudaNotAvailableError
 
@@ -29,6 +29,10 @@ def error_name(status: int) -> str:
     name = ctypes.c_char_p()
     driver_library().cuGetErrorName(int(status), ctypes.byref(name))
     return name.value.decode() if name.value else f"CUDA error {int(status)}"
+
+
+def raise_failure(what: str, status: int) -> NoReturn:
+    raise AllsumError(f"{what} failed with {error_name(status)}")
 
 
 def _count_gpus() -> int:
@@ -74,7 +78,7 @@ def call(function: str, *arguments: Any) -> Any:
     """Call the driver, raise on failure, and return nothing, its one result or a tuple of them."""
     status, *results = getattr(driver(), function)(*arguments)
     if status:
-        raise AllsumError(f"{function} failed with {error_name(status)}")
+        raise_failure(function, status)
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 

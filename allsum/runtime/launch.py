@@ -1,20 +1,19 @@
 """Load a compiled kernel onto a GPU and launch it with little host time.
 
 Every kernel takes one struct by value, which Python packs with a `struct` format. A launch is prepared once; a call
-then packs the struct and makes one driver call, through ctypes and with nothing left to convert.
+then packs the struct and makes one driver call, from the compiled call path.
 """
 
 import ctypes
 import functools
 import struct
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from allsum.errors import AllsumError
+from allsum.runtime import call_path
 from allsum.runtime.compiler import KernelSource, compile_for_gpu
-from allsum.runtime.devices import Gpu, call, driver, driver_library, error_name
+from allsum.runtime.devices import Gpu, call, driver, driver_library
 
 Dimensions = int | tuple[int, ...]
 
@@ -83,7 +82,7 @@ def _three(dimensions: Dimensions) -> tuple[int, ...]:
     return (*((dimensions,) if isinstance(dimensions, int) else dimensions), 1, 1)[:3]
 
 
-class Launch:
+class Launch(call_path.Launch):
     """A kernel with its grid. Call it with a stream handle and the fields of the kernel's struct, from any thread.
 
     `parameters` is the struct's format in native alignment, such as "PPqf". With `overlap`, the kernel may start
@@ -114,43 +113,6 @@ class Launch:
         if overlap and kernel.gpu.capability >= (9, 0):
             attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0))
         self.kernel = kernel
-        self._config = (_three(grid), _three(block), shared_bytes, None, b"".join(attributes), len(attributes))
-        self._pack_into = packer.pack_into
-        self._launch = driver_library().cuLaunchKernelEx
-        self._buffers = threading.local()  # the driver reads them with the GIL released
-
-    def __call__(self, stream: int, *fields: Any) -> None:
-        try:
-            config, parameters, arguments = self._buffers.value
-        except AttributeError:
-            config, parameters, arguments = self._buffers.value = self._new_buffers()
-        config.stream = stream
-        self._pack_into(parameters, 0, *fields)
-        if self._launch(*arguments):
-            self._retry(arguments)
-
-    def bind(self, *fields: Any) -> Callable[[int], None]:
-        """A quicker launch with fixed fields. It takes the stream, from one thread at a time."""
-        config, parameters, arguments = self._new_buffers()
-        self._pack_into(parameters, 0, *fields)
-        launch = functools.partial(self._launch, *arguments)
-
-        def run(stream: int, _keep: object = parameters) -> None:
-            config.stream = stream
-            if launch():
-                self._retry(arguments)
-
-        return run
-
-    def _retry(self, arguments: tuple[Any, ...]) -> None:
-        """Checking for the right context first would cost every call, and it is nearly always current."""
-        with self.kernel.gpu.current():
-            if status := self._launch(*arguments):
-                raise AllsumError(f"launching {self.kernel.source.expression} failed with {error_name(status)}")
-
-    def _new_buffers(self) -> tuple[_Config, Any, tuple[Any, ...]]:
-        config = _Config(*self._config)
-        parameters = ctypes.create_string_buffer(self.kernel.parameter_bytes)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(parameters))
-        function = ctypes.c_void_p.from_param(int(self.kernel.function))
-        return config, parameters, (ctypes.byref(config), function, ctypes.byref(pointers), None)
+        pack = struct.Struct(f"{parameters}{kernel.parameter_bytes - packer.size}x").pack
+        what, context, function = f"launching {kernel.source.expression}", int(kernel.gpu.context), int(kernel.function)
+        super().__init__(what, context, function, _three(grid), _three(block), shared_bytes, b"".join(attributes), pack)

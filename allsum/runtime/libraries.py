@@ -44,13 +44,21 @@ class Library:
 
     name = "NumPy"
 
+    def plain_types(self) -> tuple[type, ...]:
+        """Those whose headers the call path can read."""
+        return (np.ndarray,)
+
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         """A contiguous array. Pools reuse memory by stream, so a `stream` that is not the current one is named."""
         return np.empty(shape, dtype.numpy)
 
     def allocator(self, shape: Shape, dtype: DType, gpu: int | None) -> Callable[[], Any]:
         """`empty` for the current stream, prepared once for a plan that calls it often."""
-        return functools.partial(self.empty, shape, dtype, gpu, None)
+        return functools.partial(self.maker(dtype, gpu), shape)
+
+    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
+        """`allocator`, for any shape."""
+        return functools.partial(np.empty, dtype=dtype.numpy)
 
     def address(self, array: Any) -> int:
         """The pointer of an array that `empty` made. It costs a fraction of a `view`."""
@@ -67,9 +75,25 @@ class Library:
     def current_handle(self, gpu: int) -> int:
         raise NotImplementedError
 
+    def stream_reader(self, gpu: int) -> Callable[[], int]:
+        """`current_handle`, prepared once for a plan that calls it often."""
+        return functools.partial(self.current_handle, gpu)
+
 
 class _CuPy(Library):
     name = "CuPy"
+
+    def plain_types(self) -> tuple[type, ...]:
+        return (import_cupy().ndarray,)
+
+    def stream_reader(self, gpu: int) -> Callable[[], int]:
+        current_stream = import_cupy().cuda.get_current_stream
+        return lambda: current_stream(gpu).ptr
+
+    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
+        cupy, theirs = import_cupy(), cupy_dtype(dtype)
+        make, current_gpu = cupy.ndarray, cupy.cuda.runtime.getDevice
+        return lambda shape: make(shape, theirs) if current_gpu() == gpu else self.empty(shape, dtype, gpu, None)
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         cupy = import_cupy()
@@ -98,6 +122,17 @@ class _CuPy(Library):
 
 class _PyTorch(Library):
     name = "PyTorch"
+
+    def plain_types(self) -> tuple[type, ...]:
+        torch = sys.modules["torch"]
+        return (torch.Tensor, torch.nn.Parameter) if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else ()
+
+    def stream_reader(self, gpu: int) -> Callable[[], int]:
+        return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, gpu)
+
+    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
+        torch = sys.modules["torch"]
+        return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device(device_name(gpu)))
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         torch = sys.modules["torch"]

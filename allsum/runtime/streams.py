@@ -1,12 +1,13 @@
 """Any library's stream as a driver handle."""
 
-import ctypes
 from typing import Any, TypeAlias
 
-from allsum.runtime.devices import driver_library
+from allsum.runtime import call_path
 from allsum.runtime.layout import Layout
 
 Stream: TypeAlias = Any  # None, an integer handle, or a CuPy, PyTorch or cuda.core stream
+
+is_capturing = call_path.is_capturing
 
 
 def handle_of(stream: Stream) -> int:
@@ -22,12 +23,3 @@ def stream_handle(stream: Stream, layout: Layout) -> int:
     if stream is None:
         return layout.library.current_handle(layout.gpu)  # type: ignore[arg-type]
     return handle_of(stream)
-
-
-def is_capturing(stream: int) -> bool:
-    """Whether work on `stream` goes into a CUDA graph."""
-    if not stream:
-        return False
-    status = ctypes.c_int()
-    driver_library().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
-    return status.value != 0

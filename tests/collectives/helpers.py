@@ -89,7 +89,7 @@ def all_reduce_guarded(comm, inputs, op="sum", algorithm=None, offset=0):
 
 
 def transport_of(comm):
-    return comm._membership.transports[comm._membership.gpu]
+    return comm._membership.transports[comm._membership.group.gpu]
 
 
 def failure_of(comm, call):
@@ -100,3 +100,7 @@ def failure_of(comm, call):
     except allsum.AllsumError as error:
         return error
     raise AssertionError("the call succeeded")
+
+
+def headline(error):
+    return str(error).partition("\n")[0]

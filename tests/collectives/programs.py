@@ -1,10 +1,15 @@
-"""Kernel instances, as a communicator would pick them, without a communicator."""
+"""Kernel launches, as a communicator would pick them, without a communicator."""
 
-from allsum.collectives import requests
-from allsum.collectives.program import Programmer
-from allsum.collectives.rms_norm import Views, fused_program
-from allsum.collectives.tuning import Hardware, block_budget, default_tuning
-from allsum.collectives.workspace import Geometry
+from allsum.collectives.algorithms import exchange as exchanges
+from allsum.collectives.algorithms import rms_norm as fused
+from allsum.collectives.algorithms.device.workspace import Geometry
+from allsum.collectives.algorithms.selection import Call, Target
+from allsum.collectives.algorithms.table import select
+from allsum.collectives.algorithms.tuning import Hardware, block_budget, default_tuning
+from allsum.collectives.ops.basic import Collective
+from allsum.collectives.ops.rms_norm import request_for
+from allsum.collectives.requests import PATTERNS, Transfer, World
+from allsum.runtime import call_path
 from allsum.runtime.dtypes import resolve_dtype
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
@@ -12,9 +17,10 @@ from allsum.runtime.libraries import NUMPY
 ADDRESS = 1 << 20
 
 
-def gpu_programmer(ranks):
+def gpu_target(ranks):
     geometry = Geometry.for_gpu(ranks, block_budget(ranks, 132))
-    return Programmer(geometry, default_tuning(Hardware("a GPU", ranks, 1)), True, 0, [ADDRESS] * ranks, ADDRESS)
+    place = call_path.pack_place((ADDRESS,) * ranks, 0, geometry.channels, ADDRESS, ADDRESS)
+    return Target(geometry, default_tuning(Hardware("a GPU", ranks, 1)), True, 0, place)
 
 
 def vector(length, dtype="float32", step=1):
@@ -22,19 +28,22 @@ def vector(length, dtype="float32", step=1):
     return ADDRESS, Layout((length,), (step * dtype.itemsize,), dtype, 0, NUMPY)
 
 
-def collective(ranks, name, length, *options, dtype="float32", step=1, algorithm=None, shared=False):
+def request(name, world, layout, op="sum", root=0, **options):
+    return Collective(world, PATTERNS[name], op=op, root=root, **options).request(layout)
+
+
+def collective(ranks, name, length, dtype="float32", step=1, shared=False, **options):
     x = vector(length, dtype, step)
-    request = getattr(requests, name)(requests.World(0, ranks), x[1], algorithm, *options)
-    out = vector(request.result_shape[0], dtype, step)
-    return gpu_programmer(ranks).collective(request, x, out, (ADDRESS * shared,) * 2)
+    made = request(name, World(0, ranks), x[1], **options)
+    return select(Call(gpu_target(ranks), made, x, vector(made.result_shape[0], dtype, step), shared))
 
 
 def exchange(ranks, length):
-    transfers = [requests.Transfer(vector(length), 1, sending) for sending in (True, False)]
-    return gpu_programmer(ranks).exchange(transfers)
+    return exchanges.launch_for(gpu_target(ranks), [Transfer(vector(length), 1, sending) for sending in (True, False)])
 
 
 def rms_norm(ranks, rows, width, weight_dtype="bfloat16"):
     x = ADDRESS, Layout((rows, width), (2 * width, 2), resolve_dtype("bfloat16"), 0, NUMPY)
-    request = requests.all_reduce(requests.World(0, ranks), x[1], None, "sum")
-    return fused_program(gpu_programmer(ranks), request, Views(x, x, vector(width, weight_dtype), x, x), 1e-6)
+    weight = vector(width, weight_dtype)
+    call = Call(gpu_target(ranks), request_for(World(0, ranks), x[1], 1e-6, weight[1].dtype), x, x)
+    return fused.launch_for(call, [(x, 1), (weight, 2), (x, 4)], 1e-6)

@@ -165,9 +165,9 @@ def test_no_data_word_can_stall_a_call(threads, algorithm):
 def test_round_numbers_wrap(threads, start, algorithm):
     def check(comm):
         transport = transport_of(comm)
-        geometry = transport.programmer.geometry
-        for lane in range(geometry.lanes):
-            address = transport.workspaces[comm.rank].address + lane * geometry.lane_bytes
+        geometry = transport.target.geometry
+        for channel in range(geometry.channels):
+            address = transport.workspaces[comm.rank].address + channel * geometry.channel_bytes
             transport.memory.write(address, struct.pack("IIQ", start, start, start))
         comm.barrier()
         # Growing messages reach slots that still hold zeros, which look like round 0.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.collectives import control
+from allsum.collectives.control import base as control
 from tests.collectives.expected import check_collective
 from tests.collectives.helpers import put
 

@@ -9,23 +9,23 @@ from tests.collectives.programs import collective, exchange, rms_norm
 
 LARGE = 1 << 24
 FAMILIES = {
-    "one hop": lambda: collective(8, "all_reduce", 256, "sum"),
-    "two hops": lambda: collective(8, "all_reduce", 1 << 17, "sum", dtype="bfloat16"),
-    "staged": lambda: collective(4, "all_reduce", LARGE, "sum", dtype="bfloat16"),
-    "direct": lambda: collective(8, "all_reduce", LARGE, "sum", shared=True),
-    "packet reduce_scatter": lambda: collective(4, "reduce_scatter", 256, "sum", None),
-    "packet move": lambda: collective(4, "all_gather", 256, None),
-    "staged reduce_scatter": lambda: collective(2, "reduce_scatter", LARGE, "sum", None),
-    "staged spread": lambda: collective(8, "broadcast", LARGE, 0),
-    "staged move": lambda: collective(4, "all_to_all", LARGE, None, None),
-    "uneven move": lambda: collective(4, "all_to_all", 64, (16,) * 4, (16,) * 4),
-    "norm in one hop": lambda: rms_norm(2, 1, 4096),
-    "norm in two hops": lambda: rms_norm(8, 64, 4096),
+    "one shot": lambda: collective(8, "all_reduce", 256),
+    "two shots": lambda: collective(8, "all_reduce", 1 << 17, dtype="bfloat16"),
+    "staged": lambda: collective(4, "all_reduce", LARGE, dtype="bfloat16"),
+    "direct": lambda: collective(8, "all_reduce", LARGE, shared=True),
+    "packet reduce_scatter": lambda: collective(4, "reduce_scatter", 256),
+    "packet move": lambda: collective(4, "all_gather", 256),
+    "staged reduce_scatter": lambda: collective(2, "reduce_scatter", LARGE),
+    "staged spread": lambda: collective(8, "broadcast", LARGE),
+    "staged move": lambda: collective(4, "all_to_all", LARGE),
+    "uneven move": lambda: collective(4, "all_to_all", 64, split_counts=(16,) * 4, concat_counts=(16,) * 4),
+    "norm in one shot": lambda: rms_norm(2, 1, 4096),
+    "norm in two shots": lambda: rms_norm(8, 64, 4096),
     "exchange": lambda: exchange(4, LARGE),
 }
 GENERAL = {
-    "ragged": lambda: collective(3, "all_reduce", LARGE + 1, "max", dtype="float8_e5m2", shared=True),
-    "strided": lambda: collective(2, "all_reduce", 64, "avg", dtype="int64", step=3),
+    "ragged": lambda: collective(3, "all_reduce", LARGE + 1, op="max", dtype="float8_e5m2", shared=True),
+    "strided": lambda: collective(2, "all_reduce", 64, op="avg", dtype="int64", step=3),
 }
 
 
@@ -61,7 +61,7 @@ def broken_rules(ptx, has_header):
         ),
         "headers are relaxed": not has_header
         or (any_like(r"st\.relaxed\.sys\.global\.v2") and any_like(r"ld\.relaxed\.sys\.global\.v2")),
-        "one function owns the deadline": ptx.count("%globaltimer") == 1,
+        "one function owns the deadline": len(set(re.findall(r"\.func .*(_ZN\w*Member\w*5check\w*)", ptx))) == 1,
     }
     return [rule for rule, kept in rules.items() if not kept]
 

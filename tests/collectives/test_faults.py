@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from allsum import RankLostError, RankTimeoutError
-from allsum.collectives import monitor
+from allsum.collectives.health import policy
 from tests.collectives.expected import NAMES, options_for
-from tests.collectives.helpers import failure_of, get, put
+from tests.collectives.helpers import failure_of, get, headline, put
 from tests.collectives.jobs import Job
 
 LARGE = 3 << 20
@@ -55,13 +55,13 @@ def test_survivors_name_the_victim_and_go_on_without_it(processes, fault, moment
     def rank_main(comm):
         x = warmed_up(comm)
         if fault == "frozen":
-            comm._monitor.set_timeout(3)
+            comm.set_timeout(3)
         if comm.rank == victim:
             if moment == "between calls":
                 FAULTS[fault](comm)
             threading.Timer(0.2, FAULTS[fault], [comm]).start()
         error = failure_of(comm, lambda: keep_reducing(comm, x))
-        comm._monitor.set_timeout(60)
+        comm.set_timeout(60)
         with comm.shrink() as survivors:
             total = survivors.all_reduce(x)  # x has outlived the failure
             return type(error), error.ranks, survivors.rank, np.unique(get(total)).tolist()
@@ -77,7 +77,7 @@ def test_a_rank_that_wakes_after_the_timeout_does_not_return_what_it_then_reads(
         x, out = (comm.empty(4 * LARGE, "float32") for _ in range(2))
         x[:] = 1
         plan, sleeper = comm.plan("all_reduce", x, out=out), comm.all_gather_object(os.getpid())[1]
-        comm._monitor.set_timeout(30 if comm.rank else 1)
+        comm.set_timeout(30 if comm.rank else 1)
         if comm.rank:
             threading.Timer(0.1, FAULTS["frozen"], [comm]).start()
         with pytest.raises(RankTimeoutError):  # noqa: PT012
@@ -103,7 +103,7 @@ def test_no_rank_writes_an_array_whose_call_has_raised(processes, fault, tmp_pat
         plan, sleeper = comm.plan("all_reduce", x, "max", out=x), comm.all_gather_object(os.getpid())[1]
         plan(), comm.synchronize(), comm.barrier()
         assert plan.algorithm == "direct"
-        comm._monitor.set_timeout(30 if comm.rank else 1)
+        comm.set_timeout(30 if comm.rank else 1)
         if comm.rank:
             await_file("raised") if fault == "late" else threading.Timer(0.1, FAULTS["frozen"], [comm]).start()
         with pytest.raises(RankTimeoutError):  # noqa: PT012
@@ -145,12 +145,12 @@ def test_closing_in_a_signal_handler_ends_the_wait(processes, waiting):
     def check(comm):
         x = warmed_up(comm)
         if comm.rank == 1:
-            return str(failure_of(comm, lambda: comm.recv(x, 0)))
+            return headline(failure_of(comm, lambda: comm.recv(x, 0)))
         previous = signal.signal(signal.SIGALRM, lambda *_: comm.close())
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         error = failure_of(comm, comm.barrier if waiting == "barrier" else lambda: comm.all_reduce(x))
         signal.signal(signal.SIGALRM, previous)
-        return str(error)
+        return headline(error)
 
     assert processes.run(check, ranks=2) == ["rank 0 closed the communicator in the middle of a call"] * 2
 
@@ -173,7 +173,7 @@ def test_a_lost_rank_is_named_while_another_is_still_late(world):
         x = put(comm, np.ones(4, "float32"))
         if comm.rank == 0:
             return failure_of(comm, lambda: comm.all_reduce(x)).ranks
-        while comm.rank == 2 and not comm._monitor.board.read(0).verdict:
+        while comm.rank == 2 and not comm._state.heard:
             time.sleep(0.01)
 
     assert world.run(check)[0] == [1]
@@ -198,15 +198,15 @@ def test_a_timeout_shows_every_ranks_call_and_blames_the_end_of_the_chain(world)
         comm.sendrecv(x, comm.rank, x.copy(), comm.rank)  # loads the kernel
         comm.all_reduce(x)
         comm.synchronize()
-        comm._monitor.set_timeout(3 if comm.rank == 0 else 60)
-        while comm.rank == 2 and not comm._monitor.board.read(0).verdict:
+        comm.set_timeout(3 if comm.rank == 0 else 60)
+        while comm.rank == 2 and not comm._state.heard:
             time.sleep(0.01)
         return failure_of(comm, comm.barrier if comm.rank == 2 else lambda: comm.recv(x, comm.rank + 1))
 
     for error in world.run(check):
         assert (type(error), error.ranks) == (RankTimeoutError, [2])
-        headline, *lines = str(error).splitlines()
-        assert headline == "rank 2 did not arrive within 3 s"
+        first, *lines = str(error).splitlines()
+        assert first == "rank 2 did not arrive within 3 s"
         assert lines[0] == "  rank 0: waits for rank 1 in recv from rank 1, 4 × float32"
         assert lines[1] == "  rank 1: waits for rank 2 in recv from rank 2, 4 × float32"
         assert lines[2].endswith("all_reduce sum, 4 × float32")
@@ -217,14 +217,14 @@ def test_a_slow_rank_is_not_blamed_and_a_long_wait_is_logged_once(processes):
         x, messages = warmed_up(comm), []
         handler = logging.Handler()
         handler.emit = lambda record: messages.append(record.getMessage())
-        monitor.logger.addHandler(handler)
+        policy.logger.addHandler(handler)
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(monitor, "NOTICE_SECONDS", 0.5)
+                patch.setattr(policy, "NOTICE_SECONDS", 0.5)
                 time.sleep(2.5 * (comm.rank == 1))
                 assert (get(comm.all_reduce(x)) == comm.size).all()
         finally:
-            monitor.logger.removeHandler(handler)
+            policy.logger.removeHandler(handler)
         return messages
 
     (message,) = processes.run(check, ranks=2)[0]
@@ -236,7 +236,7 @@ def test_a_slow_rank_is_not_blamed_and_a_long_wait_is_logged_once(processes):
 def test_ctrl_c_interrupts_a_wait(processes, call):
     def check(comm):
         x = warmed_up(comm)
-        while comm.rank == 1 and not comm._monitor.gone:
+        while comm.rank == 1 and not comm._state.gone:
             time.sleep(0.01)
         if comm.rank == 0:
             previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -257,7 +257,7 @@ def test_a_rank_that_never_starts_is_named(cpu_world, absent):
 
 @pytest.mark.parametrize(
     ("victim", "function"),
-    [(0, "mesh.Mesh.exchange"), (2, "transports.shm.HostMemory.attach"), (1, "control.Control.broadcast")],
+    [(0, "control.mesh.Mesh.exchange"), (2, "memory.host.HostMemory.attach"), (1, "health.waits.KernelStatus.tell")],
 )
 def test_a_rank_killed_during_start_up_is_named(processes, victim, function):
     def sabotage(rank):
@@ -272,13 +272,13 @@ def test_a_rank_killed_during_start_up_is_named(processes, victim, function):
 def test_a_rank_that_comes_too_late_to_shrink_is_told_so(cpu_world):
     def check(comm):
         comm.barrier()
-        comm._monitor.set_timeout(2)
-        while comm.rank == 1 and len(comm._monitor.gone) < 2:
+        comm.set_timeout(2)
+        while comm.rank == 1 and len(comm._state.gone) < 2:
             time.sleep(0.01)
         if comm.rank == 1:
             return str(failure_of(comm, comm.shrink))
         failure_of(comm, comm.barrier)
-        comm._monitor.set_timeout(60)
+        comm.set_timeout(60)
         with comm.shrink() as survivors:
             return survivors.size
 

@@ -34,10 +34,10 @@ def test_a_repeated_call_sees_every_change_to_its_arrays(cpu_world):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_large_moves_with_and_without_reading_peers(cpu_world, ranks, allowed):
     def check(comm):
-        programmer = transport_of(comm).programmer
-        programmer.reads_peers &= allowed
+        target = transport_of(comm).target
+        target.reads_peers &= allowed
         plan = comm.plan("all_gather", np.empty(SHARE, "float32"))
-        assert plan.algorithm == ("direct" if programmer.reads_peers else "staged")
+        assert plan.algorithm == ("direct" if target.reads_peers else "staged")
         for name in MOVES:
             check_collective(comm, name, SHARE)
 

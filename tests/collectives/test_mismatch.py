@@ -1,11 +1,13 @@
 """Ranks that disagree all get the same error, and no output is written."""
 
+import signal
+
 import numpy as np
 import pytest
 
 from allsum import MismatchError
 from tests.collectives.expected import NAMES, REDUCTIONS, ROOTED
-from tests.collectives.helpers import Guarded, failure_of, get, put
+from tests.collectives.helpers import Guarded, failure_of, get, headline, put
 
 
 def disagree(world, calls, ranks=None):
@@ -84,6 +86,26 @@ def test_a_barrier_against_an_all_reduce(world):
     for error in outcomes(world, call):
         assert error.ranks == [1]
         assert "barrier" in str(error)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather_object"])
+def test_a_call_in_a_signal_handler_pairs_only_with_its_like(cpu_world, name):
+    def check(comm):
+        outcomes = []
+
+        def handler(*_):
+            try:
+                outcomes.append(len(getattr(comm, name)(np.ones(3))))
+            except MismatchError as error:
+                outcomes.append((error.ranks, "in a signal handler" in str(error)))
+
+        previous = signal.signal(signal.SIGUSR1, handler)
+        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1) if comm.rank == 1 else handler()
+        signal.signal(signal.SIGUSR1, previous)
+        return outcomes
+
+    assert cpu_world.run(check) == [[3, ([1], True)]] * 3
 
 
 def test_a_host_array_against_a_gpu_array(gpu_world):
@@ -165,7 +187,7 @@ def test_all_to_all_counts(world):
         error = failure_of(
             comm, lambda: comm.all_to_all(x, send_counts=[4] * 3, recv_counts=recv_counts, out=out.array)
         )
-        return type(error), error.ranks, str(error), out.is_untouched()
+        return type(error), error.ranks, headline(error), out.is_untouched()
 
     text = "rank 1 sends 16 bytes in all_to_all to rank 2, which expects 32 bytes"
     assert world.run(check) == [(MismatchError, [1, 2], text, True)] * 3
@@ -181,7 +203,7 @@ def test_a_recv_that_differs_from_its_send(world, count, dtype):
 
     error, untouched = world.run(check, ranks=2)[1]
     assert (type(error), untouched) == (MismatchError, True)
-    assert str(error) == f"rank 0 sends 8 × float32 to rank 1, which expects {count} × {dtype}"
+    assert headline(error) == f"rank 0 sends 8 × float32 to rank 1, which expects {count} × {dtype}"
 
 
 def test_a_failed_communicator_refuses_everything_but_shrink_and_close(world):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from allsum.collectives.transports import gpu_memory
-from allsum.collectives.tuning import block_budget
-from allsum.collectives.workspace import MOST_CPU_RANKS, MOST_GPU_RANKS, Geometry
+from allsum.collectives.algorithms.device.workspace import MOST_CPU_RANKS, MOST_GPU_RANKS, Geometry
+from allsum.collectives.algorithms.tuning import block_budget
+from allsum.collectives.memory import gpu as gpu_memory
 from tests.collectives.helpers import get, put
 
 

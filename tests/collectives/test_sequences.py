@@ -11,8 +11,8 @@ from tests.collectives.soak import soak
 
 
 def sizes_around_cross_overs(comm, name):
-    tuning = transport_of(comm).programmer.tuning
-    edges = [tuning.packet_bytes[name], *([tuning.one_hop_bytes, tuning.direct_bytes] * (name == "all_reduce"))]
+    tuning = transport_of(comm).target.tuning
+    edges = [tuning.packet_bytes[name], *([tuning.one_shot_bytes, tuning.direct_bytes] * (name == "all_reduce"))]
     return [0, 1 << 21, *(edge + side for edge in edges if edge < 1 << 30 for side in (0, 256))]
 
 

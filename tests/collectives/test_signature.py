@@ -16,9 +16,9 @@ def assert_round_trip(signature):
 def test_every_value_of_every_field_survives():
     *names, roots = CHOICES
     for fields in itertools.product(*names, (roots[0], roots[-1])):
-        assert_round_trip(Signature(*fields, (3, 0, 1 << 20), (7,)))
+        assert_round_trip(Signature(*fields, (3, 0, 1 << 20), (7, 1)))
     for root in roots:
-        assert_round_trip(Signature(*(choices[-1] for choices in names), root, ()))
+        assert_round_trip(Signature(*(choices[-1] for choices in names), root, (), in_handler=bool(root % 2)))
 
 
 def test_different_calls_have_different_words_and_texts():

@@ -15,7 +15,9 @@ import pytest
 
 import allsum
 from allsum.collectives import startup
-from allsum.collectives.mesh import Mesh
+from allsum.collectives.control.mesh import Mesh
+from allsum.collectives.health.job import Job
+from allsum.collectives.health.state import State
 
 BOTH = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 NOBODY = 65534
@@ -200,7 +202,7 @@ def as_nobody(action):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_another_user_cannot_join_a_job():
-    mesh = Mesh(os.urandom(8).hex(), 0, 2)
+    mesh = Mesh(os.urandom(8).hex(), state := State(Job(0), range(2), timeout_seconds=3))
     address = mesh._address(0)
 
     def pose_as_rank_1():
@@ -215,14 +217,14 @@ def test_another_user_cannot_join_a_job():
 
     pid = as_nobody(pose_as_rank_1)
     with pytest.raises(allsum.RankTimeoutError, match="rank 1 did not start"):
-        mesh.connect(timeout_seconds=3)
-    mesh.close()
+        mesh.connect()
+    mesh.close(), state.close()
     assert os.waitpid(pid, 0)[1] == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_rank_does_not_talk_to_another_users_socket():
-    mesh = Mesh(os.urandom(8).hex(), 1, 2)
+    mesh = Mesh(os.urandom(8).hex(), state := State(Job(1), range(2), timeout_seconds=60))
     address = mesh._address(0)
 
     def pose_as_rank_0():
@@ -233,5 +235,6 @@ def test_a_rank_does_not_talk_to_another_users_socket():
 
     pid = as_nobody(pose_as_rank_0)
     with pytest.raises(allsum.AllsumError, match=f"belongs to user {NOBODY}"):
-        mesh.connect(timeout_seconds=60)
+        mesh.connect()
+    mesh.close(), state.close()
     assert os.waitpid(pid, 0)[1] == 0

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.collectives import joining
-from allsum.collectives.transports.gpu_memory import GpuMemory
+from allsum.collectives.bootstrap import machine
+from allsum.collectives.memory.gpu import GpuMemory
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import reference_all_reduce
 from tests.collectives.expected import NAMES, check_collective, expected_result
@@ -149,7 +149,7 @@ def test_a_late_replay_does_not_write_an_array_whose_call_has_raised(gpu_world):
             x.fill(1)
             graph = capture(comm, stream, lambda: comm.all_reduce(x, out=x))
             x.fill(1), stream.synchronize(), comm.barrier()
-            comm._monitor.set_timeout(60 if comm.rank else 0.5)
+            comm.set_timeout(60 if comm.rank else 0.5)
             time.sleep(2.5 * comm.rank)
             assert failure_of(comm, graph.launch).ranks == [1]
             time.sleep(3 * (comm.rank == 0))
@@ -192,7 +192,7 @@ def test_pytorch_with_expandable_segments_its_graphs_and_shared_tensors(gpu_proc
 def test_classic_ipc_handles(gpu_processes):
     def check(parent):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(joining, "supports_descriptors", lambda gpu: False)
+            patch.setattr(machine, "supports_descriptors", lambda gpu: False)
             comm = parent.split(0)
         with comm:
             assert not transport_of(comm).memory.use_descriptors

@@ -1,4 +1,4 @@
-"""The protocol under ThreadSanitizer: ranks are threads of one C++ program that replays what `Programmer` packed."""
+"""The protocol under ThreadSanitizer: ranks are threads of one C++ program that replays what the table chose."""
 
 import ctypes
 import random
@@ -7,14 +7,18 @@ import subprocess
 
 import pytest
 
-from allsum.collectives import requests
-from allsum.collectives.program import Programmer
-from allsum.collectives.tuning import Hardware, default_tuning
-from allsum.collectives.workspace import Geometry, Status
+from allsum.collectives.algorithms import exchange
+from allsum.collectives.algorithms.device.workspace import Geometry, Status
+from allsum.collectives.algorithms.selection import Call, Target
+from allsum.collectives.algorithms.table import select
+from allsum.collectives.algorithms.tuning import Hardware, default_tuning
+from allsum.collectives.requests import PATTERNS, Transfer, World
+from allsum.runtime import call_path
 from allsum.runtime.cache import SOURCE_ROOT
 from allsum.runtime.dtypes import FLOAT32
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
+from tests.collectives.programs import request
 
 RUNS = 20  # some races show only under some schedules
 # Parameters hold addresses, so the program maps its memory at a fixed one, in a range that ThreadSanitizer allows.
@@ -30,14 +34,15 @@ MAIN = """
 #include "collectives/algorithms/kernels.cuh"
 using namespace allsum;
 using namespace allsum::collectives;
-extern "C" void* PyEval_SaveThread() { return nullptr; }
-extern "C" void PyEval_RestoreThread(void*) {}
-extern "C" int PyErr_CheckSignals() { return 0; }
 
 template <class Call> void replay(void (*kernel)(Call), const char* parameters) {
   Call call;
   memcpy(&call, parameters, sizeof call);
-  char* region = reinterpret_cast<char*>(call.membership.own);
+  char* region = call.membership.own;
+  if constexpr (__is_base_of(Extent, Call)) {  // as the call path does
+    call.input_segment = {reinterpret_cast<uint64*>(region + %(input)d - %(data)d)};
+    call.output_segment = {reinterpret_cast<uint64*>(region + %(output)d - %(data)d)};
+  }
   memset(region + %(input)d, 0, 1 << 15);  // what a caller does between calls
   memset(region + %(output)d, 0, 1 << 15);
   kernel(call);
@@ -66,44 +71,39 @@ int main() {
   puts("finished");
 }
 """
-OPTIONS = {
-    "all_reduce": ("sum",),
-    "reduce": ("sum", 1),
-    "reduce_scatter": ("sum", None),
-    "broadcast": (1,),
-    "all_gather": (None,),
-    "gather": (0,),
-    "scatter": (1,),
-    "all_to_all": (None, None),
-}
 
 
 def programs_of(geometry, rank):
     ranks = geometry.ranks
     choose = random.Random(0)
     regions = [BASE + peer * REGION_BYTES for peer in range(ranks)]
-    own, world = regions[rank], requests.World(rank, ranks)
-    programmer = Programmer(geometry, default_tuning(Hardware("", ranks, 0)), False, rank, regions, own + STATUS)
+    own, world = regions[rank], World(rank, ranks)
+    place = call_path.pack_place(tuple(regions), rank, geometry.channels, own + STATUS, 0)
+    target = Target(geometry, default_tuning(Hardware("", ranks, 0)), False, rank, place)
 
     def array(segment, count):
         return own + segment + DATA, Layout((count,), (4,), FLOAT32, None, NUMPY)
 
     for _ in range(120):
-        name, count = choose.choice([*OPTIONS, *["all_reduce"] * 4, "uneven", "sendrecv"]), choose.choice([0, 12, 2400])
+        name, count = (
+            choose.choice([*PATTERNS, *["all_reduce"] * 4, "uneven", "sendrecv"]),
+            choose.choice([0, 12, 2400]),
+        )
         algorithm, ordinary_rank = choose.choice(["packet", "staged", "direct"]), choose.randrange(3 * ranks)
         x = array(INPUT, count)
         if name == "sendrecv":
             pair = (x, (rank + 1) % ranks, True), (array(OUTPUT, count), (rank - 1) % ranks, False)
-            yield programmer.exchange([requests.Transfer(*transfer) for transfer in pair])
+            yield exchange.launch_for(target, [Transfer(*transfer) for transfer in pair])
             continue
-        options = OPTIONS.get(name) or ((count // ranks,) * ranks,) * 2
-        request = getattr(requests, name if name in OPTIONS else "all_to_all")(world, x[1], algorithm, *options)
-        segments = (0, 0) if rank == ordinary_rank else (own + INPUT, own + OUTPUT)
-        yield programmer.collective(request, x, array(OUTPUT, (request.result_shape or [0])[0]), segments)
+        counts = dict.fromkeys(["split_counts", "concat_counts"] * (name == "uneven"), (count // ranks,) * ranks)
+        made = request("all_to_all" if counts else name, world, x[1], root=1, algorithm=algorithm, **counts)
+        yield select(Call(target, made, x, array(OUTPUT, (made.result_shape or [0])[0]), rank != ordinary_rank))
 
 
 def build(folder, ranks, damage=None):
-    geometry = Geometry(ranks, lanes=1, packet_bytes=512, stage_bytes=2048, chunk_bytes=2048)  # small, for many steps
+    geometry = Geometry(
+        ranks, channels=1, packet_bytes=512, stage_bytes=2048, chunk_bytes=2048
+    )  # small, for many steps
     assert geometry.nbytes <= STATUS < INPUT - ctypes.sizeof(Status)
     for part in ("collectives/algorithms", "runtime"):
         shutil.copytree(SOURCE_ROOT / part, folder / part)
@@ -140,15 +140,15 @@ def test_the_protocol_has_no_race(tmp_path, ranks):
 
 
 DAMAGES = {
-    "a flag's release": ("cpu.cuh", "(address, value, __ATOMIC_RELEASE)", "(address, value, __ATOMIC_RELAXED)"),
+    "a flag's release": ("device/cpu.cuh", "(address, value, __ATOMIC_RELEASE)", "(address, value, __ATOMIC_RELAXED)"),
     "the direct algorithm's barrier": ("direct.cuh", "return group.await_readers();", "return true;"),
     "the barrier after a push": (
         "staged.cuh",
         "push(group, call, window);\n      if (!group.barrier()) return false;",
         "push(group, call, window);\n      group.arrive();\n      if (!group.agree()) return false;",
     ),
-    "the wait in a barrier": ("group.cuh", "< round ? only(peer) : 0", "< round - 1 ? only(peer) : 0"),
-    "the second set of stages": ("group.cuh", "stages[barriers % 2]", "stages[0]"),
+    "the wait in a barrier": ("device/group.cuh", "< round ? only(peer) : 0", "< round - 1 ? only(peer) : 0"),
+    "the second set of stages": ("device/group.cuh", "stages[barriers % 2]", "stages[0]"),
 }
 
 

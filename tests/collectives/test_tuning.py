@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.collectives import tuning as tuning_module
-from allsum.collectives.tuning import Hardware, default_tuning, load_tuning, save_tuning, tuning_path
-from tests.collectives.helpers import transport_of
+from allsum.collectives.algorithms import tuning as tuning_module
+from allsum.collectives.algorithms.tuning import Hardware, default_tuning, load_tuning, save_tuning, tuning_path
 
 HARDWARE = Hardware("a GPU", ranks=4, gpus=4)
-TUNED = dataclasses.replace(default_tuning(HARDWARE), one_hop_bytes=123)
+TUNED = dataclasses.replace(default_tuning(HARDWARE), one_shot_bytes=123)
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +35,14 @@ def released_table(pytestconfig, tmp_path):
 def test_a_released_table_loads_under_its_name_with_all_of_its_values(released_table):
     tuning = load_tuning(released_table)
     sizes = dict.fromkeys(["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "gather"], 0)
-    assert (tuning.one_hop_bytes, tuning.direct_bytes) == (0, 1448)
+    assert (tuning.one_shot_bytes, tuning.direct_bytes) == (0, 1448)
     assert tuning.packet_bytes.items() >= (sizes | {"reduce": 362, "scatter": 362}).items()
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_collective_that_is_newer_than_a_table_keeps_its_default_until_it_is_tuned(released_table, monkeypatch):
     before = load_tuning(released_table)
-    monkeypatch.setattr(tuning_module, "COLLECTIVES", (*tuning_module.COLLECTIVES, "scan"))
+    monkeypatch.setattr(tuning_module, "PATTERNS", (*tuning_module.PATTERNS, "scan"))
     default = default_tuning(released_table).packet_bytes["scan"]
     assert load_tuning(released_table) == dataclasses.replace(
         before, packet_bytes=before.packet_bytes | {"scan": default}
@@ -84,7 +83,7 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_warning(damage, reason):
 
 def test_a_communicator_follows_the_saved_table():
     def algorithm(comm):
-        return comm.plan("all_reduce", np.ones(4, "float32")).algorithm, transport_of(comm).hardware
+        return comm.plan("all_reduce", np.ones(4, "float32")).algorithm, Hardware.of([None] * comm.size)
 
     before, hardware = allsum.spawn(algorithm, 2, threads=True, device="cpu")[0]
     tuning = default_tuning(hardware)

@@ -65,7 +65,7 @@ def test_shared_memory_cannot_be_forced_across_machines(cpu_ranks):
 def test_a_rank_that_does_not_join_is_named(cpu_ranks):
     def body(at):
         if at.rank != 1:
-            with pytest.raises(allsum.RankTimeoutError, match="did not join the group") as caught:
+            with pytest.raises(allsum.RankTimeoutError, match="rank 1 did not start") as caught:
                 dist.new_group(timeout=timedelta(seconds=0.2))
             assert 1 in caught.value.ranks
 

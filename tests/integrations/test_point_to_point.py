@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import allsum
-from allsum.collectives.monitor import Monitor
+from allsum.collectives.health.state import State
 from tests.integrations.helpers import assert_equal
 
 LARGE = 5 << 20  # elements: more than the slots between two ranks hold
@@ -102,11 +102,11 @@ def test_any_source_outlives_a_rank_that_left(cpu_ranks):
 
 def test_a_message_outlives_a_sender_that_leaves_in_order(cpu_ranks):
     def body(at):
-        check = Monitor.check
+        check = State.check
 
-        def after_losing_the_core(monitor):
+        def after_losing_the_core(state):
             time.sleep(0.3)
-            check(monitor)
+            check(state)
 
         if at.rank == 0:
             dist.send(at.own(8), 1)
@@ -114,7 +114,7 @@ def test_a_message_outlives_a_sender_that_leaves_in_order(cpu_ranks):
             dist.send(2 * at.own(8), 1)
         elif at.rank == 1:
             dist.recv(x := at.poisoned(8), 0)
-            with mock.patch.object(Monitor, "check", after_losing_the_core):
+            with mock.patch.object(State, "check", after_losing_the_core):
                 dist.recv(x, 0)
             assert_equal(x, 2 * at.values(0, 8))
 

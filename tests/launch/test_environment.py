@@ -9,7 +9,7 @@ import pytest
 
 import allsum
 from allsum import AllsumError
-from allsum.launch.environment import find_placement, placement_from_mpi
+from allsum.launch.environment import find_placement
 from tests.launch.helpers import ALLSUM_RUN, output_lines, run, write_script
 
 TORCHRUN = {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4}
@@ -191,18 +191,17 @@ def test_real_torchrun_wins_inside_allsum_run():
 def test_each_mpi_communicator_is_a_job(mpirun):
     script = write_script("""
         from mpi4py import MPI
-        from allsum.launch.environment import placement_from_mpi
+        import allsum
         world = MPI.COMM_WORLD
-        found = world.gather(vars(placement_from_mpi(world.Split(world.rank % 2, -world.rank))))
+        with allsum.init(device="cpu", mpi_comm=world.Split(world.rank % 2, -world.rank)) as comm:
+            found = world.gather([comm.rank, comm.local_rank, comm.local_size, comm.all_gather_object(world.rank)])
         if found:
             print(json.dumps(found))
     """)
     found = json.loads(*output_lines(run(["mpirun", "-n", "3", sys.executable, script])))
-    assert_one_job([found[2], found[0]], "mpi", 2)
-    assert_one_job([found[1]], "mpi", 1)
-    assert found[0]["job"] != found[1]["job"]
+    assert found == [[1, 1, 2, [2, 0]], [0, 0, 1, [1]], [0, 0, 2, [2, 0]]]
 
 
 def test_something_else_than_a_communicator_is_refused():
     with pytest.raises(TypeError, match="mpi_comm is a str"):
-        placement_from_mpi("world")
+        allsum.init(device="cpu", mpi_comm="world")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.runtime import arrays, foreign
+from allsum.runtime import arrays, foreign, libraries
 from allsum.runtime.arrays import view
 
 
@@ -84,7 +84,7 @@ class TwoGpus:
 def cupy(monkeypatch):
     model = TwoGpus()
     monkeypatch.setitem(sys.modules, "cupy", model)
-    monkeypatch.setattr(arrays, "_viewers", {})
+    monkeypatch.setattr(libraries.CUPY, "plain_types", tuple)  # the call path would remember this model for ever
     monkeypatch.setattr(arrays, "get_gpu", lambda index: None)
     for module in (arrays, foreign):
         monkeypatch.setattr(module, "import_cupy", lambda: model)

@@ -15,7 +15,6 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from typer import Option
 
-from allsum import settings
 from allsum.bench.collectives import options
 from allsum.bench.collectives.libraries import Call
 from allsum.bench.command import CsvOption, JsonOption
@@ -23,9 +22,8 @@ from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.bench.ranks.jobs import READY, require_no_launcher, run_jobs
 from allsum.bench.report import Column, Report, Row, describe_machine, table_header, table_row
 from allsum.bench.timing import Graphs, time_streams, wait_for
-from allsum.collectives.startup import start
+from allsum.collectives.startup import init
 from allsum.errors import AllsumError
-from allsum.launch.launchers import new_job_name
 from allsum.runtime import nccl
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.libraries import CUPY, import_cupy
@@ -69,20 +67,27 @@ def command(
     return 0
 
 
+class _Store(dict[str, bytes]):
+    set = dict.__setitem__
+
+
 class _StreamRanks:
     """Each rank has a stream, two arrays, a communicator of allsum's and one of NCCL's."""
 
     def __init__(self, size: int, longest: int) -> None:
-        cupy, name = import_cupy(), new_job_name()
+        cupy = import_cupy()
         self._owners = [cupy.cuda.Stream(non_blocking=True) for _ in range(size)]
         self.streams = [stream.ptr for stream in self._owners]
         self._inputs = [cupy.full(longest, rank + 1, "float32") for rank in range(size)]
         self._outputs = [cupy.empty_like(x) for x in self._inputs]
         cupy.cuda.Device().synchronize()
         self._handles = nccl.init_all([0] * size)
-        timeout_seconds = settings.timeout_seconds()
+        store = _Store()
         self._comms = _in_threads(
-            [partial(start, name, rank, size, 0, timeout_seconds, "nccl") for rank in range(size)]
+            [
+                partial(init, device="cuda:0", transport="nccl", store=store, rank=rank, size=size)
+                for rank in range(size)
+            ]
         )
 
     def calls(self, count: int) -> dict[str, Call]:

@@ -14,9 +14,9 @@ import typer
 from allsum.bench.collectives.cases import COLLECTIVES
 from allsum.bench.collectives.libraries import nccl_environment, require_nccl
 from allsum.bench.ranks.jobs import Job, is_reporter, launcher_ranks
-from allsum.collectives.joining import require_rank_count
-from allsum.collectives.tuning import block_budget
-from allsum.collectives.workspace import MOST_CPU_RANKS
+from allsum.collectives.algorithms.device.workspace import MOST_CPU_RANKS
+from allsum.collectives.algorithms.tuning import block_budget
+from allsum.collectives.bootstrap.machine import require_rank_count
 from allsum.errors import CudaNotAvailableError
 from allsum.launch.environment import find_placement
 from allsum.runtime.devices import driver, get_gpu, gpu_count, missing_package, parse_device

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -13,8 +12,9 @@ from allsum.bench.collectives.measure import Harness, Setup
 from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, format_bytes, progress, table_header, table_row
-from allsum.collectives.tuning import Hardware, Tuning, default_tuning, save_tuning
+from allsum.collectives.algorithms.tuning import Hardware, Tuning, default_tuning, save_tuning
 from allsum.errors import AllsumError
+from allsum.runtime.devices import get_gpu
 
 Curve = list[float]  # seconds, for each size
 
@@ -22,7 +22,7 @@ _GPU_SIZES = [1 << power for power in range(11, 25)]
 _HOST_SIZES = [1 << power for power in range(8, 18)]
 _TUNED = [name for name in COLLECTIVES if name != "sendrecv"]
 _CURVES = [
-    *(("all_reduce", form) for form in ("one hop", "two hops", "staged", "direct")),
+    *(("all_reduce", form) for form in ("one-shot", "two-shot", "staged", "direct")),
     *((name, form) for name in _TUNED if name != "all_reduce" for form in ("packet", "staged")),
 ]
 _COLUMNS = Column("collective", 14), Column("cross-over", 20), Column("default", 10), Column("measured", 10)
@@ -67,23 +67,19 @@ def measure_curves(bench_ranks: BenchRanks, sizes: Sequence[int]) -> Iterator[An
             Trial(
                 Case.of_size(name, bench_ranks.size, size),
                 arrays="shared" if form == "direct" else "ordinary",
-                algorithm="packet" if "hop" in form else form,
+                algorithm=form,
             )
             for size in sizes
         ]
         for name, form in _CURVES
     }
     harness = Harness(bench_ranks, [trial for curve in trials.values() for trial in curve])
-    # No argument forces the number of hops, so this job, alone, replaces the table under its communicator.
-    steps = bench_ranks.comm._steps
-    transport: Any = steps.transports[bench_ranks.gpu]
+    gpu = None if bench_ranks.gpu is None else get_gpu(bench_ranks.gpu)
+    hardware = Hardware.of(bench_ranks.gather((gpu.name, gpu.uuid) if gpu else None))
     yield READY
-    yield harness.describe(), transport.hardware
+    yield harness.describe(), hardware
     method = Method(iterations=None if bench_ranks.gpu is None else 30, graph=bench_ranks.gpu is not None, warmup=0)
     for (name, form), curve in trials.items():
-        hop_bytes = sizes[-1] if form == "one hop" else 0
-        transport.programmer.tuning = replace(transport.programmer.tuning, one_hop_bytes=hop_bytes)
-        steps.forget()
         measurements = [harness.measure(trial, method) for trial in curve]
         if any(measurement.wrong for measurement in measurements):
             raise AllsumError(f"{name} ({form}) gave wrong elements, so nothing was saved; run `allsum check`")
@@ -103,18 +99,18 @@ def choose_tuning(hardware: Hardware, sizes: Sequence[int], curves: dict[tuple[s
     def joined(limit: int, below: Curve, above: Curve) -> Curve:
         return [small if size <= limit else large for size, small, large in zip(sizes, below, above, strict=True)]
 
-    one_hop, two_hops, staged, direct = (curves[key] for key in _CURVES[:4])
-    one_hop_bytes = best_cross_over(sizes, one_hop, two_hops)
-    packet = joined(one_hop_bytes, one_hop, two_hops)
+    one_shot, two_shot, staged, direct = (curves[key] for key in _CURVES[:4])
+    one_shot_bytes = best_cross_over(sizes, one_shot, two_shot)
+    packet = joined(one_shot_bytes, one_shot, two_shot)
     curves = curves | {("all_reduce", "packet"): packet}
     packet_bytes = {name: best_cross_over(sizes, curves[name, "packet"], curves[name, "staged"]) for name in _TUNED}
     direct_bytes = best_cross_over(sizes, joined(packet_bytes["all_reduce"], packet, staged), direct)
-    return Tuning(one_hop_bytes, direct_bytes, default_tuning(hardware).packet_bytes | packet_bytes)
+    return Tuning(one_shot_bytes, direct_bytes, default_tuning(hardware).packet_bytes | packet_bytes)
 
 
 def cross_overs(tuning: Tuning) -> list[tuple[str, str, int]]:
     return [
-        ("all_reduce", "one hop to two", tuning.one_hop_bytes),
+        ("all_reduce", "one-shot to two-shot", tuning.one_shot_bytes),
         ("all_reduce", "comm.empty to direct", tuning.direct_bytes),
         *((name, "packet to staged", tuning.packet_bytes[name]) for name in _TUNED),
     ]

@@ -8,9 +8,9 @@
 // A rank with an ordinary array runs `Fallback` and sends no addresses. Then all the others run it too.
 #pragma once
 
-#include "collectives/algorithms/call.cuh"
-#include "collectives/algorithms/reduction.cuh"
-#include "collectives/algorithms/slices.cuh"
+#include "collectives/algorithms/device/call.cuh"
+#include "collectives/algorithms/device/reduction.cuh"
+#include "collectives/algorithms/device/slices.cuh"
 
 namespace allsum::collectives {
 

@@ -1,23 +1,17 @@
-// Point-to-point transfers. Each ordered pair of ranks has two slots in every lane, and counts chunks of its own.
+// Point-to-point transfers. Each ordered pair of ranks has two slots in every channel, and counts chunks of its own.
 //
 // A block serves whichever transfer can move a chunk, so all of a call's transfers progress together and no pattern
-// of sends and receives deadlocks. Every chunk carries its message's signature, and every lane carries at least one
+// of sends and receives deadlocks. Every chunk carries its message's signature, and every channel carries at least one
 // chunk, so each block of a receiver checks the message before it writes.
 #pragma once
 
-#include "collectives/algorithms/member.cuh"
-#include "collectives/algorithms/slices.cuh"
+#include "collectives/algorithms/device/member.cuh"
+#include "collectives/algorithms/device/slices.cuh"
 
 namespace allsum::collectives {
 
-template <class Operand> struct Transfer {
+template <class Operand> struct Transfer : Message {
   Operand array;
-  Signature signature;
-  uint64 bytes;
-  uint32 window_bytes;
-  uint32 peer;
-  uint32 sending;
-  int32 after;  // the previous transfer with this peer and direction, or -1
 };
 
 template <class G, class Operand, int Capacity> struct Exchange {
@@ -29,9 +23,9 @@ template <class G, class Operand, int Capacity> struct Exchange {
   Transfer<Operand> transfers[Capacity];
 };
 
-template <class Call> class Courier : Member<typename Call::Geometry> {
+template <class Call> class Exchanger : Member<typename Call::Geometry> {
   using Base = Member<typename Call::Geometry>;
-  using Base::lane, Base::at_peer, Base::mailbox_at, Base::rank, Base::vote;
+  using Base::channel, Base::at_peer, Base::mailbox_at, Base::rank, Base::vote;
   static constexpr uint64 kDone = ~uint64(0);
 
  public:
@@ -42,10 +36,10 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
     uint64 chunk;
   };
 
-  DEVICE Courier(const Call& call, Progress& progress) : Base(call.membership), call_(call), progress_(progress) {}
+  DEVICE Exchanger(const Call& call, Progress& progress) : Base(call.membership), call_(call), progress_(progress) {}
 
   DEVICE void run() {
-    if (this->has_failed_before()) return;
+    if (!this->may_start()) return;
     if (thread() == 0) start();
     for (bool last = false; !last;) {
       if (thread() == 0) choose();
@@ -72,8 +66,8 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
         const auto& transfer = call_.transfers[i];
         if (progress_.positions[i] == kDone) continue;
         if (transfer.after >= 0 && progress_.positions[transfer.after] != kDone) continue;
-        const Mailbox& mailbox = lane().from[transfer.peer];
-        uint64 chunk = transfer.sending ? lane().chunks_sent[transfer.peer] : lane().chunks_received[transfer.peer];
+        const Mailbox& mailbox = channel().from[transfer.peer];
+        uint64 chunk = transfer.sending ? channel().chunks_sent[transfer.peer] : channel().chunks_received[transfer.peer];
         if (chunk < (transfer.sending ? load_acquire(&mailbox.chunks_freed) + 2 : load_acquire(&mailbox.chunks_arrived))) {
           progress_.chosen = i;
           progress_.chunk = chunk;
@@ -85,7 +79,7 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
     });
     const auto& transfer = call_.transfers[progress_.chosen];
     if (!found || transfer.sending) return;
-    Signature sent = lane().from[transfer.peer].chunk_signatures[progress_.chunk % 2];
+    Signature sent = channel().from[transfer.peer].chunk_signatures[progress_.chunk % 2];
     if (sent != transfer.signature) this->fail_pair(kPairMismatch, transfer.peer, sent, transfer.signature);
   }
 
@@ -101,8 +95,8 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
     const auto& transfer = call_.transfers[progress_.chosen];
     uint32 parity = progress_.chunk % 2;
     auto slice = transfer.array.slice({0, transfer.bytes}, {progress_.positions[progress_.chosen], transfer.window_bytes});
-    if (transfer.sending) copy_slice(slice, Slot{at_peer(transfer.peer, lane().chunks[rank()][parity]), kSlotBytes});
-    else copy_slice(Slot{lane().chunks[transfer.peer][parity], kSlotBytes}, slice);
+    if (transfer.sending) copy_slice(slice, Slot{at_peer(transfer.peer, channel().chunks[rank()][parity]), kSlotBytes});
+    else copy_slice(Slot{channel().chunks[transfer.peer][parity], kSlotBytes}, slice);
     return progress_.unfinished == 1 && next_position() == kDone;
   }
 
@@ -111,9 +105,9 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
     Mailbox& mailbox = mailbox_at(transfer.peer);
     if (transfer.sending) {
       mailbox.chunk_signatures[progress_.chunk % 2] = transfer.signature;
-      store_release(&mailbox.chunks_arrived, ++lane().chunks_sent[transfer.peer]);
+      store_release(&mailbox.chunks_arrived, ++channel().chunks_sent[transfer.peer]);
     } else {
-      store_release(&mailbox.chunks_freed, ++lane().chunks_received[transfer.peer]);
+      store_release(&mailbox.chunks_freed, ++channel().chunks_received[transfer.peer]);
     }
     progress_.positions[progress_.chosen] = next_position();
     progress_.unfinished -= progress_.positions[progress_.chosen] == kDone;
@@ -124,9 +118,9 @@ template <class Call> class Courier : Member<typename Call::Geometry> {
 };
 
 template <class Call> KERNEL void exchange(PARAMETERS Call call) {
-  BLOCK_SHARED typename Courier<Call>::Progress progress;
+  BLOCK_SHARED typename Exchanger<Call>::Progress progress;
   await_previous_kernel();
-  Courier<Call>(call, progress).run();
+  Exchanger<Call>(call, progress).run();
 }
 
 }  // namespace allsum::collectives

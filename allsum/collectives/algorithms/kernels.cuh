@@ -1,4 +1,4 @@
-// Every kernel that only communicates. program.py names the instance that it needs.
+// Every kernel that only communicates. Each algorithm's Python module names the instance that it needs.
 #pragma once
 
 #include "collectives/algorithms/direct.cuh"

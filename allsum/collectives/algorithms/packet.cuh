@@ -1,13 +1,13 @@
 // Packet algorithms, for small messages. Data travels with its round number, so a hop needs no fence or barrier.
 //
-//   one hop    Push packets into each peer's slot, then poll our own slots and use what arrives.
-//   two hops   Push each rank its piece; reduce ours and push the result to all; collect the other pieces.
+//   one-shot   Push packets into each peer's slot, then poll our own slots and use what arrives.
+//   two-shot   Push each rank its piece; reduce ours and push the result to all; collect the other pieces.
 //
 // A thread polls `Depth` packets of each peer at a time.
 #pragma once
 
-#include "collectives/algorithms/call.cuh"
-#include "collectives/algorithms/reduction.cuh"
+#include "collectives/algorithms/device/call.cuh"
+#include "collectives/algorithms/device/reduction.cuh"
 
 namespace allsum::collectives {
 
@@ -126,7 +126,7 @@ template <int Depth> struct Packets : Algorithm {
   }
 };
 
-template <class Reduction, int Depth> struct OneHopAllReduce : Packets<Depth> {
+template <class Reduction, int Depth> struct OneShotAllReduce : Packets<Depth> {
   using Base = Packets<Depth>;
 
   Payload mine[Depth] = {};
@@ -157,7 +157,7 @@ template <class Reduction, int Depth> struct OneHopAllReduce : Packets<Depth> {
   }
 };
 
-template <class Reduction, int Depth> struct TwoHopAllReduce : Packets<Depth> {
+template <class Reduction, int Depth> struct TwoShotAllReduce : Packets<Depth> {
   using Base = Packets<Depth>;
 
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {

@@ -31,7 +31,7 @@ template <class Operand> DEVICE auto whole(const Operand& operand, Span span) {
   return operand.slice(span, {0, uint32(span.bytes)});
 }
 
-template <class T, int Depth> struct RowsInOneHop : OneHopAllReduce<Reduction<T, Sum>, Depth> {
+template <class T, int Depth> struct RowsInOneShot : OneShotAllReduce<Reduction<T, Sum>, Depth> {
   template <class Call> DEVICE void preload_rows(const Call& call, Span rows) {
     this->load_batch(whole(call.input, rows), 0, this->mine);
   }
@@ -41,7 +41,7 @@ template <class T, int Depth> struct RowsInOneHop : OneHopAllReduce<Reduction<T,
   }
 };
 
-template <class T, int Depth, uint32 PieceBytes> struct RowsInTwoHops : TwoHopAllReduce<Reduction<T, Sum>, Depth> {
+template <class T, int Depth, uint32 PieceBytes> struct RowsInTwoShot : TwoShotAllReduce<Reduction<T, Sum>, Depth> {
   // One window as a call of its own.
   template <class Call> struct Pieces {
     const Call& call;
@@ -59,7 +59,7 @@ template <class T, int Depth, uint32 PieceBytes> struct RowsInTwoHops : TwoHopAl
   }
 };
 
-template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Hops> class AllReduceRmsNorm : public Hops {
+template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Shots> class AllReduceRmsNorm : public Shots {
   static constexpr uint32 kWindowBytes = WindowRows * RowBytes, kWidening = sizeof(W) / sizeof(T);
   static constexpr uint32 kWarps = kThreads / kWarp;
   static constexpr uint32 kRunsInRow = (RowBytes / sizeof(Vector) + kWarp - 1) / kWarp;
@@ -137,7 +137,7 @@ template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Hops> clas
   template <class Group, class Call> DEVICE bool run(Group& group, const Call& call) {
     __shared__ Vector sums[kWindowBytes / sizeof(Vector)];
     bool preloaded = true;
-    return Hops::for_passes(group, call, [&](Window window) {
+    return Shots::for_passes(group, call, [&](Window window) {
       Span rows = rows_at(call, window.position);
       if (!preloaded) load(call, rows);
       preloaded = false;

@@ -10,7 +10,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "collectives/algorithms/call.cuh"
+#include "collectives/algorithms/device/call.cuh"
 
 namespace allsum::collectives {
 

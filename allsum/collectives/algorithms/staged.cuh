@@ -6,9 +6,9 @@
 //   pull     Copy what each rank holds in its own slot to the output.
 #pragma once
 
-#include "collectives/algorithms/call.cuh"
-#include "collectives/algorithms/reduction.cuh"
-#include "collectives/algorithms/slices.cuh"
+#include "collectives/algorithms/device/call.cuh"
+#include "collectives/algorithms/device/reduction.cuh"
+#include "collectives/algorithms/device/slices.cuh"
 
 namespace allsum::collectives {
 

@@ -4,106 +4,100 @@ import hashlib
 import pickle
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from allsum.collectives.control import BLAMED_GRACE_SECONDS, BaseControl
-from allsum.collectives.mesh import Message
-from allsum.collectives.network.engine import Buffer, Channel
-from allsum.collectives.network.watch import Watch
-from allsum.collectives.signature import mismatch, name_ranks
-from allsum.errors import RankTimeoutError
+from allsum.collectives.control.base import Control, Message
+from allsum.collectives.health.state import State
+from allsum.collectives.health.wording import mismatch
+from allsum.collectives.network.engines.base import Buffer, EngineGroup, Pending
+from allsum.collectives.network.recorder import EngineRecorder
+from allsum.collectives.signature import IN_HANDLER
 
 # After each round of an agreement, a rank has heard of this many times more ranks. More means fewer, longer rounds.
 RADIX = 8
 
 _BALLOT = struct.Struct("16s??")  # a hash of the call; whether any rank differs; whether any has a payload
+_POLL_SECONDS = 0.01
 
 
-class NetworkControl(BaseControl):
-    monitor: Watch
+class NetworkControl(Control):
+    transport = "host"
 
-    def __init__(self, name: str, channel: Channel, timeout_seconds: float, has_gpu: bool) -> None:
-        self.name, self.rank, self.size, self.channel = name, channel.rank, channel.size, channel
-        self.has_gpu = has_gpu
+    def __init__(self, name: str, state: State, group: EngineGroup, has_gpu: bool) -> None:
+        super().__init__(name, state)
+        self.group, self.has_gpu = group, has_gpu
+        self.unchecked_digest = 0  # of the calls that started with no agreement. Each agreement compares it
         self._ballot = np.zeros(_BALLOT.size, np.uint8)
         self._rounds = []
         reach = 1
         while reach < self.size:
             distances = range(reach, min(reach * RADIX, self.size), reach)
             ballots = np.zeros((len(distances), _BALLOT.size), np.uint8)
-            sends = [channel.parcel((self.rank + distance) % self.size, self._ballot) for distance in distances]
-            recvs = [
-                channel.parcel((self.rank - d) % self.size, row) for d, row in zip(distances, ballots, strict=True)
-            ]
+            sends = [group.send((self.rank + distance) % self.size, self._ballot) for distance in distances]
+            recvs = [group.receive((self.rank - d) % self.size, row) for d, row in zip(distances, ballots, strict=True)]
             self._rounds.append((sends, recvs, ballots))
             reach *= RADIX
-        self.monitor = Watch(channel, timeout_seconds)
+        state.connect(EngineRecorder(group))
 
     def agree(self, call: str, has_payload: bool = False) -> bool:
         """Return once every rank has entered this same call, and say whether any has a payload."""
-        watch = self.monitor
-        position = watch.calls, watch.unchecked_digest
+        state, call = self.state, call + IN_HANDLER * self.state.in_handler()
+        position = state.count(), self.unchecked_digest
         own, differs = hashlib.blake2b(f"{position}{call}".encode(), digest_size=16).digest(), False
         for sends, recvs, ballots in self._rounds:
             _BALLOT.pack_into(self._ballot.data, 0, own, differs, has_payload)
-            watch.wait(self.channel.engine.start(sends, recvs))
+            self.wait(self.group.engine.start(sends, recvs))
             for theirs, any_differs, any_payload in _BALLOT.iter_unpack(ballots.data):
                 differs, has_payload = differs or any_differs or theirs != own, has_payload or any_payload
         if differs:
             calls, positions = zip(*map(pickle.loads, self.gather(pickle.dumps((call, position)))), strict=True)
             if len(set(positions)) == 1:
-                watch.fail(mismatch(dict(enumerate(calls)), f"call {watch.calls}"))
+                state.fail(mismatch(dict(zip(state.members, calls, strict=True)), f"call {state.count()}"))
             texts = [f"{count - 1} calls, the native ones with checksum {digest:08x}" for count, digest in positions]
-            watch.fail(mismatch(dict(enumerate(texts)), f"the calls before this {call}"))
+            state.fail(mismatch(dict(zip(state.members, texts, strict=True)), f"the calls before this {call}"))
         return has_payload
 
     def exchange(self, call: str, payload: bytes = b"") -> list[Message]:
-        with self.monitor.turn:
-            self.monitor.check()
-            self.monitor.enter("host", call)
-            try:
-                payloads = self.gather(payload) if self.agree(call, bool(payload)) else [payload] * self.size
-            except BaseException as error:
-                self.monitor.interrupted(error)
+        self.state.check()
+        try:
+            payloads = self.gather(payload) if self.agree(call, bool(payload)) else [payload] * self.size
+        except BaseException as error:
+            self.state.interrupted(error)
         return [Message(call, each) for each in payloads]
 
-    def survivors(self) -> list[int]:
-        """The lowest rank that answers decides. Ranks that cannot reach each other decide apart."""
-        watch, start = self.monitor, time.monotonic()
-        watch.shrinking.add(self.rank)
-        watch.announce("shrinking")
-        blamed = watch.verdict.ranks if isinstance(watch.verdict, RankTimeoutError) else []
-        watch.read_notices()
-        while watch.survivors is None:
-            waited, answered = time.monotonic() - start, watch.shrinking - watch.gone
-            excused = watch.gone
-            if waited > BLAMED_GRACE_SECONDS:
-                excused = excused.union(blamed, self.channel.among(self.channel.engine.silent))
-            complete = len(answered | excused) == self.size or waited > watch.timeout_seconds
-            if complete and self.rank == min(answered):
-                watch.survivors = sorted(answered)
-                watch.announce("survivors", watch.survivors)
-            elif waited > 2 * watch.timeout_seconds + BLAMED_GRACE_SECONDS:
-                raise RankTimeoutError(f"rank {min(answered)} did not name the survivors in time", [min(answered)])
-            time.sleep(0.002)
-            watch.read_notices()
-        if self.rank not in watch.survivors:
-            raise RankTimeoutError(
-                f"rank {self.rank} came too late: {name_ranks(watch.survivors)} went on without it", [self.rank]
-            )
-        return watch.survivors
+    def wait(self, pending: Pending, collective: bool = True) -> None:
+        if not pending.wait(_POLL_SECONDS):
+            self.drive([iter([pending])], collective)
 
-    def hang_up(self) -> None:
-        self.monitor.close()
+    def drive(self, tasks: Iterable[Iterator[Pending]], collective: bool) -> None:
+        """Advance each task whenever what it yielded has succeeded, until all have ended."""
+        group, looked_at = self.group, time.monotonic()
+        waiting = {task: pending for task in tasks if (pending := next(task, None))}
+        with self.state.waiting(collective) as wait:
+            while waiting:
+                for task, pending in list(waiting.items()):
+                    if pending.wait(_POLL_SECONDS if len(waiting) == 1 else _POLL_SECONDS / 100):
+                        wait.restart()
+                        if not (following := next(task, None)):
+                            del waiting[task]
+                        else:
+                            waiting[task] = following
+                if waiting and (now := time.monotonic()) - looked_at > _POLL_SECONDS:
+                    looked_at = now
+                    awaited = set[int]().union(*(group.among(pending.awaited()) for pending in waiting.values()))
+                    wait.poll(awaited, lost=awaited & group.among(group.engine.dead) & self.state.gone.keys())
+
+    def reserve_tag(self) -> int:
+        return self.group.engine.reserve_tag()
 
     def close(self) -> None:
-        self.channel.close()
+        self.group.close()
 
     def gather(self, payload: bytes) -> list[bytes]:
         """Every rank's payload, within a call that all have agreed on."""
-        peers, lengths = sorted(self.channel.peers), np.zeros((self.size, 1), np.uint64)
+        peers, lengths = sorted(self.group.peers), np.zeros((self.size, 1), np.uint64)
         lengths[self.rank] = len(payload)
         self._swap(peers, lengths[self.rank].view(np.uint8), lengths.view(np.uint8))
         buffers = [np.empty(length, np.uint8) for length in lengths[:, 0]]
@@ -112,6 +106,6 @@ class NetworkControl(BaseControl):
         return [buffer.tobytes() for buffer in buffers]
 
     def _swap(self, peers: Iterable[int], own: Buffer, theirs: Buffer | list[Buffer]) -> None:
-        sends = [self.channel.parcel(peer, own) for peer in peers if own.size]
-        recvs = [self.channel.parcel(peer, theirs[peer]) for peer in peers if theirs[peer].size]
-        self.monitor.wait(self.channel.engine.start(sends, recvs))
+        sends = [self.group.send(peer, own) for peer in peers if own.size]
+        recvs = [self.group.receive(peer, theirs[peer]) for peer in peers if theirs[peer].size]
+        self.wait(self.group.engine.start(sends, recvs))

@@ -6,44 +6,40 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from allsum.collectives.algorithms.selection import host_function
 from allsum.collectives.network import staging
 from allsum.collectives.network.control import NetworkControl
-from allsum.collectives.network.engine import Errand, Lane, Pending, Reducer
+from allsum.collectives.network.engines.base import BackgroundCall, Pending, Reducer, Tag
 from allsum.collectives.network.schedule import PADDING_BYTES, Hop, NativeSum, Piece
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import Action, EngineTransport, header_of
+from allsum.collectives.plan import Plan
 from allsum.collectives.requests import Request, Span, Transfer
-from allsum.collectives.transports import Step, Transport
-from allsum.collectives.transports.peer import describe
+from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
 from allsum.runtime.arrays import Array, View
-from allsum.runtime.compiler import KernelSource, compile_for_host
-from allsum.runtime.streams import Stream
 
 # Larger windows pay less often for the latency of their hops. Smaller ones stay in the processor's cache.
 WINDOW_BYTES, LEAST_SLOT_BYTES = 4 << 20, 64 << 10
 
-
-@functools.cache
-def _load(source: KernelSource, parameter_type: str) -> Callable[[bytes], None]:
-    body = f"CallScope scope; {source.expression}(*call);"
-    text = f'{source.text}extern "C" void run(const {parameter_type}* call) {{ {body} }}\n'
-    return ctypes.PyDLL(str(compile_for_host(text))).run  # the scope releases the GIL
+_HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 class HostTransport(EngineTransport):
     gpu = None
 
-    def __init__(self, control: NetworkControl, topology: Topology, local: Transport | None, token: str) -> None:
+    def __init__(
+        self, control: NetworkControl, topology: Topology, local: PeerMemoryTransport | None, token: str
+    ) -> None:
         """`token` is equal on all ranks, and names this communicator to the engine."""
         super().__init__(control, topology, local, WINDOW_BYTES, LEAST_SLOT_BYTES)
-        self._channel, self._engine, self._token = control.channel, control.channel.engine, token
+        self._group, self._engine, self._token = control.group, control.group.engine, token
         self.name = self._engine.name
         self._memory = np.zeros(self.scheduler.scratch_bytes, np.uint8)
         self.scratch = self._memory.ctypes.data
         self._reducer: Reducer | None = None
 
-    def collective(self, request: Request, x: View, out: View) -> Step:
+    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
         op = request.signature.op
         native = request.signature.algorithm == "native" and op is not None and self._engine.reduces(request.dtype, op)
         call, agree = self._agreement(request)
@@ -54,9 +50,9 @@ class HostTransport(EngineTransport):
             for action in actions:
                 action(None)
 
-        return self._step(carry_out, call, "native" if native else "staged", collective=True)
+        return Plan("native" if native else "staged", self.name, call, run=self._guarded(carry_out))
 
-    def exchange(self, transfers: Sequence[Transfer]) -> Step:
+    def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         pairs, queues = self._pairs_with_self(transfers), self._queues(transfers)
 
         def carry_out() -> None:
@@ -65,9 +61,9 @@ class HostTransport(EngineTransport):
                 for buffer, span in self._chunks(sent):
                     self._copy(sent, span, buffer)
                     self._copy(received, span, buffer)
-            self.watch.drive(map(self._carry, queues), collective=False)
+            self.control.drive(map(self._carry, queues), collective=False)
 
-        return self._step(carry_out, describe(transfers), "staged", collective=False)
+        return Plan("staged", self.name, collective=False, run=self._guarded(carry_out))
 
     def synchronize(self) -> None:
         pass
@@ -80,34 +76,31 @@ class HostTransport(EngineTransport):
     def close(self) -> None:
         del self._memory
 
-    def _step(self, carry_out: Callable[[], None], call: str, algorithm: str, collective: bool) -> Step:
-        watch = self.watch
+    def _guarded(self, carry_out: Callable[[], None]) -> Callable[[None], None]:
+        def run(_: None) -> None:
+            try:
+                carry_out()
+            except BaseException as error:
+                self.state.interrupted(error)
 
-        def run(stream: Stream) -> None:
-            with watch.take_turn():
-                watch.enter("host", call, collective)
-                try:
-                    carry_out()
-                except BaseException as error:
-                    watch.interrupted(error)
-
-        return Step(run, algorithm, self.name)
+        return run
 
     def _carry(self, queue: list[Transfer]) -> Iterator[Pending]:
         """The messages to or from one peer. Each opens with its signature, which the receiver checks first."""
-        start, parcel = self._engine.start, functools.partial(self._channel.parcel, queue[0].peer, lane=Lane.MESSAGE)
+        start, end = self._engine.start, self._group.send if queue[0].sending else self._group.receive
+        part = functools.partial(end, queue[0].peer, tag=Tag.MESSAGE)
         for transfer in queue:
-            opening = [parcel(header := header_of(transfer))]
+            opening = [part(header := header_of(transfer))]
             if not transfer.sending:
                 yield start([], opening)
                 self._check_header(transfer, header)
             for buffer, span in self._chunks(transfer):
                 if transfer.sending:
                     self._copy(transfer, span, buffer)
-                    yield start([*opening, parcel(buffer[: span.nbytes])], [])
+                    yield start([*opening, part(buffer[: span.nbytes])], [])
                     opening = []
                 else:
-                    yield start([], [parcel(buffer[: span.nbytes])])
+                    yield start([], [part(buffer[: span.nbytes])])
                     self._copy(transfer, span, buffer)
             if transfer.sending and opening:
                 yield start(opening, [])
@@ -128,21 +121,24 @@ class HostTransport(EngineTransport):
             raise AllsumError(str(error)) from None
 
     def _kernel(self, task: staging.Task) -> Action:
-        kernel = _load(task.source, task.parameter_type)
+        kernel = _HostFunction(host_function(task.source))
         return lambda _: kernel(task.parameters)
 
     def _hop(self, hop: Hop) -> Action:
-        sends, recvs = ([self._channel.parcel(peer, self._bytes(span)) for peer, span in legs] for legs in hop)
-        return lambda _: self.watch.wait(self._engine.start(sends, recvs))
+        sends = [self._group.send(peer, self._bytes(span)) for peer, span in hop.sends]
+        recvs = [self._group.receive(peer, self._bytes(span)) for peer, span in hop.recvs]
+        return lambda _: self.control.wait(self._engine.start(sends, recvs))
 
     def _native_sum(self, stage: NativeSum, request: Request) -> Action:
         def action(_: None) -> None:
             if self._reducer is None:
-                self.watch.wait(errand := Errand(lambda: self._engine.reducer(self._channel.ranks, self._token)))
-                self._reducer = errand.result
+                self.control.wait(
+                    connecting := BackgroundCall(lambda: self._engine.reducer(self._group.ranks, self._token))
+                )
+                self._reducer = connecting.result
             assert self._reducer
             assert request.signature.op
-            self.watch.wait(self._reducer.start(self._bytes(stage.span), request.dtype, request.signature.op))
+            self.control.wait(self._reducer.start(self._bytes(stage.span), request.dtype, request.signature.op))
 
         return action
 

@@ -1,10 +1,10 @@
 """GPU arrays over NCCL.
 
-NCCL compares nothing, and has no deadline. So the ranks' hosts agree on a call before any enqueues it, and the watcher
-thread aborts NCCL when enqueued work stalls. Only a native call that the ranks have agreed on before goes out at once.
+NCCL compares nothing, and has no deadline. So the ranks' hosts agree on a call before any enqueues it, and the watchdog
+aborts NCCL when enqueued work stalls. Only a native call that the ranks have agreed on before goes out at once.
 
 Once a waiting kernel gives up, those behind it send garbage, with which a peer's call can finish. So none gives up by
-itself: the verdict goes out first, and every rank looks for one before it vouches for its results.
+itself: the error goes out first, and every rank looks for one before it vouches for its results.
 """
 
 import contextlib
@@ -19,22 +19,19 @@ from typing import Any
 
 import numpy as np
 
+from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
+from allsum.collectives.algorithms.selection import THREADS
+from allsum.collectives.health.waits import Stopwatch, Wait
+from allsum.collectives.memory.gpu import GpuMemory
 from allsum.collectives.network import staging
 from allsum.collectives.network.control import NetworkControl
-from allsum.collectives.network.engine import Buffer, Errand, Lane, Pending
+from allsum.collectives.network.engines.base import BackgroundCall, Buffer, Pending, Tag
 from allsum.collectives.network.schedule import PADDING_BYTES, Hop
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import Action, EngineTransport, header_of
-from allsum.collectives.network.watch import Stall
-from allsum.collectives.operands import VECTOR_BYTES
-from allsum.collectives.program import THREADS
+from allsum.collectives.plan import Plan
 from allsum.collectives.requests import Request, Span, Transfer
-from allsum.collectives.signature import UNEVEN_ALL_TO_ALL
-from allsum.collectives.transports import Step, Transport
-from allsum.collectives.transports.gpu_memory import GpuMemory
-from allsum.collectives.transports.ipc import IpcTransport
-from allsum.collectives.transports.ordering import Bookmark, StreamOrder
-from allsum.collectives.transports.peer import describe
+from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.arrays import Array, View, new_array
@@ -42,9 +39,8 @@ from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import Gpu, call
 from allsum.runtime.dtypes import UINT8
 from allsum.runtime.launch import Launch, load_kernel
-from allsum.runtime.layout import overlaps
-from allsum.runtime.libraries import Library
-from allsum.runtime.streams import Stream, handle_of
+from allsum.runtime.layout import Layout, overlaps
+from allsum.runtime.ordering import ProgressEvent, StreamOrder
 
 # Larger windows pay less often for their launches and hops, and take more of the GPU's memory.
 WINDOW_BYTES, LEAST_SLOT_BYTES = 32 << 20, 256 << 10
@@ -52,7 +48,7 @@ WINDOW_BYTES, LEAST_SLOT_BYTES = 32 << 20, 256 << 10
 _BYTES = nccl.DATA_TYPES["uint8"]
 _IN_PROGRESS = 7  # ncclInProgress
 _END_SECONDS = 2.0  # how long ending NCCL's communicator may hold up the caller
-_HEAD_START_SECONDS = 0.4  # of a verdict, over the garbage that follows it
+_HEAD_START_SECONDS = 0.4  # of an error, over the garbage that follows it
 _MOST_AGREED = 1 << 16
 
 Transfers = Sequence[tuple[int, int, int]]  # address, bytes, peer
@@ -68,48 +64,47 @@ class NcclTransport(EngineTransport):
     name = "nccl"
 
     def __init__(
-        self, control: NetworkControl, topology: Topology, local: Transport | None, gpu: Gpu, sharing: bool
+        self, control: NetworkControl, topology: Topology, local: PeerMemoryTransport | None, gpu: Gpu, sharing: bool
     ) -> None:
         """`sharing` says whether any two ranks have the same GPU."""
         super().__init__(control, topology, local, WINDOW_BYTES, LEAST_SLOT_BYTES)
         self._gpu, self.gpu = gpu, gpu.index
         self._communicator = 0
         self._in_use = threading.RLock()  # keeps an abort from freeing the communicator under a call
-        self._ending: Errand | None = None
+        self._ending: BackgroundCall | None = None
         self._agreed: set[str] = set()
         self._vouched_launches = 0
-        self._local_status = local.status if isinstance(local, IpcTransport) else None
-        if isinstance(local, IpcTransport):
-            local.control.monitor.release(local.status)
+        self._local_status = local.status if local and self.gpu is not None else None
+        if self._local_status:
+            self._local_status.gives_up = False
         self._launches = self._launches_seen = 0
-        self._seen_at, self._busy, self._captured = 0.0, False, False
-        self._awaited = control.channel.peers
+        self._stalled, self._busy, self._captured = Stopwatch(), False, False
+        self._awaited = control.group.peers
         identity = control.together("starting NCCL", lambda: self._prepare(sharing))[0]
-        self._order, self._bookmark = StreamOrder(gpu), Bookmark(gpu)
+        self._order, self._progress = StreamOrder(gpu), ProgressEvent(gpu)
         self._communicator = self._connect(identity)
-        self.watch.aborts.append(functools.partial(self._end, abort=True))
-        self.watch.find_stall = self._find_stall
+        self.state.aborts.append(functools.partial(self._end, abort=True))
+        self.state.find_stall = self._find_stall
 
-    def collective(self, request: Request, x: View, out: View) -> Step:
+    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
         text, agree = self._agreement(request)
         native = self._native(request, x, out) if request.signature.algorithm == "native" else None
         if native is None:
-            enqueue = functools.partial(_in_turn, self._staged(request, x, out))
-            return Step(self._bind(text, agree, enqueue, x[1].library), "staged", self.name)
-        watch, agreed, checksum = self.watch, self._agreed, zlib.crc32(text.encode()).to_bytes(4)
+            return self._plan("staged", text, agree, functools.partial(_in_turn, self._staged(request, x, out)), x[1])
+        control, agreed, checksum = self.control, self._agreed, zlib.crc32(text.encode()).to_bytes(4)
 
         def agree_once() -> None:
             if text in agreed:
-                watch.unchecked_digest = zlib.crc32(checksum, watch.unchecked_digest)
+                control.unchecked_digest = zlib.crc32(checksum, control.unchecked_digest)
                 return
             agree()
-            if request.signature.collective != UNEVEN_ALL_TO_ALL and len(agreed) < _MOST_AGREED:
+            if not request.has_private_counts and len(agreed) < _MOST_AGREED:
                 agreed.add(text)
-                watch.doubts_calls = True
+                self.state.doubts_calls = True
 
-        return Step(self._bind(text, agree_once, native, x[1].library), "native", self.name)
+        return self._plan("native", text, agree_once, native, x[1])
 
-    def exchange(self, transfers: Sequence[Transfer]) -> Step:
+    def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         """A peer may answer with several calls, so only the first message of each queue can be compared beforehand.
         Later ones arrive beside their arrays, and move in once they have been compared."""
         pairs, queues = self._pairs_with_self(transfers), self._queues(transfers)
@@ -135,8 +130,7 @@ class NcclTransport(EngineTransport):
                 self._compare(*greetings[1])
 
         peers = frozenset(queue[0].peer for queue in queues)
-        run = self._bind(describe(transfers), agree, enqueue, transfers[0].array[1].library, peers)
-        return Step(run, "staged", self.name)
+        return self._plan("staged", None, agree, enqueue, transfers[0].array[1], peers)
 
     def synchronize(self) -> None:
         has_results = self._captured or self._launches != self._vouched_launches
@@ -147,7 +141,7 @@ class NcclTransport(EngineTransport):
         finally:
             self._busy = False
         if has_results:
-            self.watch.accept_verdict()
+            self.state.catch_up()
 
     def finish(self) -> None:
         self._stages.clear()
@@ -168,7 +162,7 @@ class NcclTransport(EngineTransport):
         with contextlib.suppress(AllsumError):
             self._memory.close()
             self._order.close()
-            self._bookmark.close()
+            self._progress.close()
 
     def _prepare(self, sharing: bool) -> bytes | None:
         if nccl.version() < nccl.SHARED_GPU_SINCE and sharing:
@@ -187,56 +181,53 @@ class NcclTransport(EngineTransport):
             with self._gpu.current():
                 return nccl.init_rank(identity, self.control.size, self.control.rank)
 
-        self.watch.wait(errand := Errand(connect))
-        return errand.result
+        self.control.wait(connecting := BackgroundCall(connect))
+        return connecting.result
 
-    def _bind(
+    def _plan(
         self,
-        text: str,
+        algorithm: str,
+        text: str | None,
         agree: Callable[[], object],
         enqueue: Action,
-        library: Library,
+        like: Layout,
         peers: frozenset[int] | None = None,
-    ) -> Callable[[Stream], None]:
+    ) -> Plan:
         """`peers` are those of a point-to-point call."""
-        watch, order, index, current_handle = self.watch, self._order, self._gpu.index, library.current_handle
-        collective, awaited = peers is None, self.control.channel.peers if peers is None else peers
-        place_bookmark = self._bookmark.place
+        awaited, in_order, mark_progress = peers or self.control.group.peers, self._order.run, self._progress.place
 
-        def run(stream: Stream) -> None:
-            handle = current_handle(index) if stream is None else handle_of(stream)
-            with watch.take_turn():
-                watch.enter("nccl", text, collective)
-                try:
-                    agree()
-                    self._launches += 1
-                    self._busy, self._awaited = True, awaited
-                    order.run(handle, enqueue)
-                    if not place_bookmark(handle):
-                        self._captured = True
-                except BaseException as error:
-                    watch.interrupted(error)
-                finally:
-                    self._busy = False
+        def run(stream: int) -> None:
+            try:
+                agree()
+                self._launches += 1
+                self._busy, self._awaited = True, awaited
+                in_order(stream, enqueue)
+                if not mark_progress(stream):
+                    self._captured = True
+            except BaseException as error:
+                self.state.interrupted(error)
+            finally:
+                self._busy = False
 
-        return run
+        current_stream = like.library.stream_reader(self._gpu.index)
+        return Plan(algorithm, self.name, text, peers is None, current_stream=current_stream, run=run)
 
     def _native(self, request: Request, x: View, out: View) -> Action | None:
         """NCCL's own collective, if it has one for this dtype and op."""
         signature = request.signature
-        collective, nbytes = request.collective, request.longest_bytes
+        pattern, nbytes = request.pattern, request.longest_bytes
         even = len({span.nbytes for span in (*request.sends, *request.receives)}) == 1
         if signature.op:
             if signature.op not in nccl.OPS or signature.dtype not in nccl.DATA_TYPES or "float8" in signature.dtype:
                 return None
-            if collective == "reduce_scatter" and not even:
+            if pattern.splits and not even:
                 return None
-            name = "nccl" + collective.title().replace("_", "")
+            name = "nccl" + pattern.name.title().replace("_", "")
             options = nbytes // request.dtype.itemsize, nccl.DATA_TYPES[signature.dtype], nccl.OPS[signature.op]
-            prepare = self._library_call(name, *options, *([signature.root] if collective == "reduce" else []))
-        elif collective == "broadcast":
+            prepare = self._library_call(name, *options, *([signature.root] if pattern.to_root else []))
+        elif pattern.is_whole:
             prepare = self._library_call("ncclBroadcast", nbytes, _BYTES, signature.root)
-        elif collective == "all_gather" and even:
+        elif even and not (pattern.splits or pattern.to_root):
             prepare = self._library_call("ncclAllGather", nbytes, _BYTES)
         else:
 
@@ -244,7 +235,7 @@ class NcclTransport(EngineTransport):
                 sends, recvs = _at(source, request.sends), _at(target, request.receives)
                 return functools.partial(self._send_and_receive, sends, recvs)
 
-        in_the_way = "all_to_all" in collective and overlaps(*x, *out)
+        in_the_way = pattern.splits and pattern.joins and overlaps(*x, *out)
         copies_x = (not x[1].contiguous or in_the_way) and any(span.nbytes for span in request.sends)
         copies_out = not out[1].contiguous and request.result_shape is not None
         if not (copies_x or copies_out):
@@ -265,7 +256,7 @@ class NcclTransport(EngineTransport):
             def enqueue(stream: int) -> None:
                 with in_use:
                     if not self._communicator:
-                        self.watch.refuse()
+                        self.state.refuse()
                     function(stream)
 
             return enqueue
@@ -274,7 +265,7 @@ class NcclTransport(EngineTransport):
 
     def _send_and_receive(self, sends: Transfers, recvs: Transfers, stream: int) -> None:
         with self._in_use:
-            communicator = self._communicator or self.watch.refuse()
+            communicator = self._communicator or self.state.refuse()
             with nccl.group():
                 for function, transfers in ((nccl.function("ncclSend"), sends), (nccl.function("ncclRecv"), recvs)):
                     for address, nbytes, peer in transfers:
@@ -295,25 +286,25 @@ class NcclTransport(EngineTransport):
 
     def _greet(self, transfers: Sequence[Transfer]) -> Greeting:
         """Start to trade signatures with the other end of each transfer."""
-        channel, sends, recvs = self.control.channel, [], []
+        group, sends, recvs = self.control.group, [], []
         for transfer in transfers:
-            ours, theirs = (Lane.MESSAGE, Lane.REPLY) if transfer.sending else (Lane.REPLY, Lane.MESSAGE)
-            sends.append(channel.parcel(transfer.peer, header := header_of(transfer), ours))
-            recvs.append(channel.parcel(transfer.peer, np.empty_like(header), theirs))
-        headers = [(transfer, parcel.buffer) for transfer, parcel in zip(transfers, recvs, strict=True)]
-        return channel.engine.start(sends, recvs) if transfers else None, headers
+            ours, theirs = (Tag.MESSAGE, Tag.REPLY) if transfer.sending else (Tag.REPLY, Tag.MESSAGE)
+            sends.append(group.send(transfer.peer, header := header_of(transfer), ours))
+            recvs.append(group.receive(transfer.peer, np.empty_like(header), theirs))
+        headers = [(transfer, received.buffer) for transfer, received in zip(transfers, recvs, strict=True)]
+        return group.engine.start(sends, recvs) if transfers else None, headers
 
     def _compare(self, pending: Pending | None, headers: list[tuple[Transfer, Buffer]]) -> None:
         if pending:
-            self.watch.wait(pending, collective=False)
+            self.control.wait(pending, collective=False)
         for transfer, header in headers:
             self._check_header(transfer, header)
 
-    def _find_stall(self) -> Stall | None:
-        """Runs on the watcher's thread."""
-        now, unfinished = time.monotonic(), self._busy or self._bookmark.is_ahead()
+    def _find_stall(self) -> Wait | None:
+        """Runs on the watchdog's thread."""
+        unfinished = self._busy or self._progress.is_ahead()
         if self._launches != self._launches_seen or not unfinished:
-            self._launches_seen, self._seen_at = self._launches, now
+            self._launches_seen, self._stalled = self._launches, Stopwatch()
             return None
         status = ctypes.c_int()
         if self._in_use.acquire(blocking=False):
@@ -321,7 +312,10 @@ class NcclTransport(EngineTransport):
                 nccl.function("ncclCommGetAsyncError")(self._communicator, ctypes.byref(status))
             self._in_use.release()
         failed = status.value not in (0, _IN_PROGRESS)
-        return Stall(self._seen_at, self._awaited, nccl.describe_status(status.value) if failed else "")
+        trouble = (
+            failed and f"the connection of rank {self.state.job.rank} failed: {nccl.describe_status(status.value)}"
+        )
+        return Wait(self._awaited, self._stalled.read(), trouble=trouble or "")
 
     def _end(self, abort: bool) -> None:
         """On a thread of its own, since NCCL may wait there for its peers, or for graphs to be destroyed."""
@@ -329,7 +323,7 @@ class NcclTransport(EngineTransport):
         def end() -> None:
             time.sleep(_HEAD_START_SECONDS * abort)
             if abort and (status := self._local_status):
-                status.abort = 1
+                status.page.abort = 1
             # A call that is stuck inside NCCL returns only because of the abort.
             idle = self._in_use.acquire(timeout=_END_SECONDS / 2)
             communicator, self._communicator = self._communicator, 0
@@ -338,7 +332,7 @@ class NcclTransport(EngineTransport):
             with self._gpu.current():
                 nccl.function("ncclCommAbort" if abort else "ncclCommDestroy")(communicator)
 
-        self._ending = self._ending or Errand(end)
+        self._ending = self._ending or BackgroundCall(end)
 
     def _allocate(self, nbytes: int) -> Array:
         mapping = self._memory.allocate(max(nbytes, 1))[0]

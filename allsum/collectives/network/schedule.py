@@ -14,9 +14,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from allsum.collectives.algorithms.device.workspace import round_up
 from allsum.collectives.network.topology import Topology, cut_tree
 from allsum.collectives.requests import NOTHING, Request, Span
-from allsum.collectives.workspace import round_up
 from allsum.runtime.dtypes import DType
 
 PADDING_BYTES = 64  # pieces start on multiples of this in the scratch, so kernels there have no ragged ends
@@ -104,28 +104,28 @@ class Scheduler:
         self.scratch_bytes = self._partial + -(-topology.size // 2) * slot_bytes
 
     def windows(self, request: Request, native: bool = False) -> Iterator[Window]:
-        collective, root, everyone = request.collective, request.signature.root, self._everyone
+        pattern, root, everyone = request.pattern, request.signature.root, self._everyone
         factor = widening(request.dtype, None if native else request.signature.op)
         step = self._slot_bytes // factor
-        if collective in ("all_reduce", "reduce", "broadcast"):
+        if pattern.is_whole:
             for spans in self._cut_evenly(request.message_bytes, step):
                 row = _Row(self.topology, spans)
                 pieces = row.pieces(everyone)
-                if collective == "broadcast":
+                if pattern.from_root:
                     stages = (self._between(root, row, outward=True), *self._spread(row, skipped=root))
                     yield Window(pieces if self.rank == root else (), stages, pieces)
                     continue
-                onward = self._spread(row) if collective == "all_reduce" else (self._between(root, row, outward=False),)
+                onward = (self._between(root, row, outward=False),) if pattern.to_root else self._spread(row)
                 stages = self._native(row) if native else (*self._reduce(row, factor), *onward)
                 yield Window(pieces, stages, () if request.result_shape is None else pieces)
             return
         for start in range(0, max(span.nbytes for span in (*request.sends, *request.receives)), step):
             sends, receives = _clip(request.sends, start, step), _clip(request.receives, start, step)
-            if collective == "reduce_scatter":
+            if pattern.reduces:
                 row = _Row(self.topology, sends)
                 stages = self._native(row) if native else self._reduce(row, factor)
                 yield Window(row.pieces(everyone), stages, row.pieces([self.rank], receives))
-            elif collective == "all_gather":
+            elif not (pattern.splits or pattern.to_root):
                 row = _Row(self.topology, receives)
                 yield Window(row.pieces([self.rank], sends), self._spread(row), row.pieces(everyone))
             else:

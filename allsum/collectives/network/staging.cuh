@@ -2,8 +2,8 @@
 // scratch. `fold` does one level of a reduction there, so that the engine never does arithmetic.
 #pragma once
 
-#include "collectives/algorithms/operands.cuh"
-#include "collectives/algorithms/reduction.cuh"
+#include "collectives/algorithms/device/operands.cuh"
+#include "collectives/algorithms/device/reduction.cuh"
 
 namespace allsum::collectives {
 

@@ -5,9 +5,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from allsum.collectives.algorithms.device.operands import OperandType
+from allsum.collectives.algorithms.selection import kernel_source, reduction_type
 from allsum.collectives.network.schedule import Fold, Piece
-from allsum.collectives.operands import OperandType
-from allsum.collectives.program import kernel_source, reduction_type
 from allsum.collectives.requests import Span
 from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource
@@ -20,7 +20,6 @@ _WIDE = 0x80
 
 class Task(NamedTuple):
     source: KernelSource
-    parameter_type: str
     parameters: bytes
     nbytes: int  # the longest run that its threads share out
 
@@ -34,7 +33,7 @@ def copies(array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) ->
         some = pieces[start : start + _PIECES_IN_A_COPY]
         table = b"".join(struct.pack("QQP", *span, scratch + offset) for span, offset in some)
         parameters = operand.pack(*array) + struct.pack(f"II{24 * _PIECES_IN_A_COPY}s", len(some), unpacks, table)
-        yield Task(_source(f"copy<{call}>"), call, parameters, max(span.nbytes for span, _ in some))
+        yield Task(_source(f"copy<{call}>"), parameters, max(span.nbytes for span, _ in some))
 
 
 def whole_array(array: View) -> list[Piece]:
@@ -51,7 +50,7 @@ def fold(stage: Fold, scratch: int, dtype: DType, op: str, ranks: int) -> Task:
     )
     call = f"FoldCall<{capacity}>"
     folding = f"Folding<{reduction_type(dtype, op)}, {ranks if op == 'avg' else 1}>"
-    return Task(_source(f"fold<{folding}, {call}>"), call, parameters, stage.nbytes)
+    return Task(_source(f"fold<{folding}, {call}>"), parameters, stage.nbytes)
 
 
 def _source(instance: str) -> KernelSource:

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from allsum.collectives.algorithms.device.workspace import round_up
+from allsum.collectives.health.wording import counts_mismatch, pair_mismatch
 from allsum.collectives.network import staging
 from allsum.collectives.network.control import NetworkControl
-from allsum.collectives.network.engine import Buffer
+from allsum.collectives.network.engines.base import Buffer
 from allsum.collectives.network.schedule import Fold, Hop, Leg, NativeSum, Piece, Scheduler, Stage
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.requests import Request, Transfer
-from allsum.collectives.signature import UNEVEN_ALL_TO_ALL, Signature, counts_mismatch, pair_mismatch
-from allsum.collectives.transports import Transport
-from allsum.collectives.workspace import round_up
+from allsum.collectives.signature import Signature
+from allsum.collectives.transports.peer import PeerMemoryTransport
+from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, View
 from allsum.runtime.dtypes import UINT8
 from allsum.runtime.layout import Layout
@@ -31,10 +33,15 @@ class EngineTransport:
     scratch: int
 
     def __init__(
-        self, control: NetworkControl, topology: Topology, local: Transport | None, window_bytes: int, least_bytes: int
+        self,
+        control: NetworkControl,
+        topology: Topology,
+        local: PeerMemoryTransport | None,
+        window_bytes: int,
+        least_bytes: int,
     ) -> None:
         """`local` moves bytes between this machine's ranks. Without it the engine does that too."""
-        self.control, self.watch, self.topology, self._local = control, control.monitor, topology, local
+        self.control, self.state, self.topology, self._local = control, control.state, topology, local
         slot_bytes = round_up(max(window_bytes // control.size, least_bytes), 4096)
         self.scheduler = Scheduler(topology, control.rank, slot_bytes)
         self._neighbours = {rank: index for index, rank in enumerate(topology.neighbours[control.rank]) if local}
@@ -45,6 +52,9 @@ class EngineTransport:
         made = []
         self.control.together(call, lambda: made.append(self._allocate(nbytes)))
         return made[0]
+
+    def segments(self) -> tuple[tuple[int, int], ...]:
+        return ()
 
     def _staged(self, request: Request, x: View, out: View, native: bool = False) -> list[Action]:
         actions: list[Action] = []
@@ -80,7 +90,7 @@ class EngineTransport:
                 if leg.peer in self._neighbours
             ]
             if self._local and near:
-                yield self._local.exchange(near).run
+                yield call_path.FixedPlan(self._local.control.state, self._local.exchange(near)).run
             far = Hop(*(tuple(leg for leg in legs if leg.peer not in self._neighbours) for legs in stage))
             if any(far):
                 yield self._hop(far)
@@ -93,7 +103,7 @@ class EngineTransport:
         """What to call the request, and how to make sure that every rank has made the same one."""
         control, signature = self.control, request.signature
         call = f"{signature} on the {'CPU' if self.gpu is None else 'GPU'}" if control.has_gpu else str(signature)
-        if signature.collective != UNEVEN_ALL_TO_ALL:
+        if not request.has_private_counts:
             return call, lambda: control.agree(call)
         own = np.array([[span.nbytes for span in spans] for spans in (request.sends, request.receives)], np.uint64)
 
@@ -102,16 +112,17 @@ class EngineTransport:
             counts = np.frombuffer(b"".join(control.gather(own.tobytes())), np.uint64).reshape(control.size, 2, -1)
             sent, expected = counts[:, 0], counts[:, 1].T
             for sender, receiver in np.argwhere(sent != expected)[:1].tolist():
-                self.watch.fail(counts_mismatch(sender, sent[sender, receiver], receiver, expected[sender, receiver]))
+                ranks, pair = self.state.members, (sender, receiver)
+                self.state.fail(counts_mismatch(ranks[sender], sent[pair], ranks[receiver], expected[pair]))
 
         return call, compare_counts
 
     def _check_header(self, transfer: Transfer, header: Buffer) -> None:
         """Compare a transfer with the header of its other end."""
         if (theirs := Signature.decode(*header.view(np.uint64).tolist())) != transfer.signature:
-            ends = (self.control.rank, transfer.signature.data), (transfer.peer, theirs.data)
+            ends = (self.state.job.rank, transfer.signature.data), (self.state.members[transfer.peer], theirs.data)
             sender, receiver = ends if transfer.sending else ends[::-1]
-            self.watch.fail(pair_mismatch(*sender, *receiver))
+            self.state.fail(pair_mismatch(*sender, *receiver))
 
     def _pairs_with_self(self, transfers: Sequence[Transfer]) -> list[tuple[Transfer, Transfer]]:
         own = [transfer for transfer in transfers if transfer.peer == self.control.rank]

@@ -3,29 +3,31 @@
 import collections
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from allsum.collectives.control import Control
-from allsum.collectives.program import THREADS, Program
+from allsum.collectives.algorithms import exchange
+from allsum.collectives.algorithms.device.workspace import Geometry, Status
+from allsum.collectives.algorithms.selection import THREADS, KernelLaunch
+from allsum.collectives.algorithms.tuning import Hardware, block_budget
+from allsum.collectives.control.local import LocalControl
+from allsum.collectives.health.wording import name_ranks
+from allsum.collectives.memory.gpu import GpuMemory
+from allsum.collectives.memory.segments import Mapping
+from allsum.collectives.plan import Kernel, Plan
 from allsum.collectives.requests import Transfer
-from allsum.collectives.signature import name_ranks
-from allsum.collectives.transports.gang import Gang, Part
-from allsum.collectives.transports.gpu_memory import GpuMemory
-from allsum.collectives.transports.ordering import StreamOrder
-from allsum.collectives.transports.peer import PeerMemoryTransport, Run, describe
-from allsum.collectives.transports.segments import Mapping
-from allsum.collectives.tuning import Hardware, block_budget
-from allsum.collectives.workspace import Geometry, Status
+from allsum.collectives.transports.group_launch import GroupLaunch, Part
+from allsum.collectives.transports.halt import Halt
+from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
-from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import Gpu, call, driver
 from allsum.runtime.launch import Launch, load_kernel
-from allsum.runtime.libraries import Library
-from allsum.runtime.streams import Stream, handle_of, is_capturing
+from allsum.runtime.ordering import StreamOrder
+from allsum.runtime.streams import is_capturing
 
 _PATTERN_BYTES = 4096
 _UNMAP_SECONDS = 2.0  # how long closing waits for peers to unmap classic IPC memory
@@ -40,62 +42,91 @@ class GpuSeat(NamedTuple):
     supports_descriptors: bool
 
 
-def lanes_for(seats: Sequence[GpuSeat]) -> int:
+def channels_for(seats: Sequence[GpuSeat]) -> int:
     sharing = collections.Counter(seat.uuid for seat in seats)
     return min(block_budget(sharing[seat.uuid], seat.multiprocessors) for seat in seats)
 
 
-@functools.lru_cache(maxsize=1024)
-def _launcher(source: KernelSource, gpu: Gpu, blocks: int, parameter_bytes: int) -> Launch:
-    return Launch(load_kernel(source, gpu), f"{parameter_bytes}s", blocks, THREADS, overlap=True)
+@functools.cache
+def _launcher(source: KernelSource, gpu: Gpu) -> Launch:
+    kernel = load_kernel(source, gpu)
+    return Launch(kernel, f"{kernel.parameter_bytes}s", 1, THREADS, overlap=True)
 
 
 class IpcTransport(PeerMemoryTransport):
     name = "ipc"
     memory: GpuMemory
 
-    def __init__(self, control: Control, gpu: Gpu, seats: Sequence[GpuSeat], lanes: int, among_threads: bool) -> None:
-        self._gpu = gpu
+    def __init__(
+        self, control: LocalControl, gpu: Gpu, seats: Sequence[GpuSeat], channels: int, among_threads: bool
+    ) -> None:
+        self._gpu, state = gpu, control.state
         memory = GpuMemory(gpu, all(seat.supports_descriptors for seat in seats), among_threads)
         self._order = StreamOrder(gpu)
-        self._gang = Gang(control, gpu) if among_threads else None
+        self._group = GroupLaunch(control, gpu) if among_threads else None
+        self._halt = state.job.shared(gpu, lambda: Halt(gpu))
         self._status_page = _pinned_page(gpu, ctypes.sizeof(Status))
-        hardware = Hardware(seats[0].name, control.size, len({seat.uuid for seat in seats}))
-        status = Status.from_address(self._status_page.address)
-        super().__init__(control, memory, Geometry.for_gpu(control.size, lanes), hardware, status)
-        self._exposed: dict[int, View] = {}  # by segment: an array of it that peers have been given to write
-        control.monitor.before_raising.append(self._withdraw)
+        self._has_resumed = False
+        self._is_exposed = False  # whether peers have been given arrays to write
+        hardware = Hardware.of([(seat.name, seat.uuid) for seat in seats])
+        geometry, page = Geometry.for_gpu(control.size, channels), Status.from_address(self._status_page.address)
+        page.owner = self._status_page  # the clock writes it until the state closes, even if start-up fails
+        super().__init__(control, memory, geometry, hardware, page, self._halt.address)
         self._test_links()
+        self._halt.orders[self._order] = page
+        state.before_raising += self._withdraw, self._resume
+
+    def exchange(self, transfers: Sequence[Transfer]) -> Plan:
+        plan = super().exchange(transfers)
+        if not self._group:
+            return plan
+        # A peer may answer one exchange with several calls, so each transfer meets its match by itself.
+        rank = self.control.rank
+        batches = [[transfer] for transfer in transfers if transfer.peer != rank]
+        batches += filter(None, [[transfer for transfer in transfers if transfer.peer == rank]])
+        parts = []
+        for batch in batches:
+            pair = (rank, batch[0].peer) if batch[0].sending else (batch[0].peer, rank)
+            parts.append(Part(pair, frozenset(pair), self._bound(exchange.launch_for(self.target, batch))))
+        assert plan.kernel
+        run = functools.partial(self._with_group, self._bound(plan.kernel.packed), parts, False)
+        return dataclasses.replace(plan, kernel=None, run=run)
 
     def synchronize(self) -> None:
         self._order.wait()
 
     def finish(self) -> None:
-        if self.control.monitor.verdict:
-            with contextlib.suppress(AllsumError):
-                self._withdraw()
-        # Graphs may be replaying on streams that we never saw. Among threads, the context also holds the kernels of
-        # peers that wait for us, and only our hanging up ends those.
         with contextlib.suppress(AllsumError), self._gpu.current():
-            if self._gang is None:
+            if self.control.state.has_failed:
+                self._resume()
+                self._withdraw()
+            # Among threads, the context also holds the kernels of peers that wait for us. Our hanging up ends those.
+            if self._group is None:
                 call("cuCtxSynchronize")
                 super().finish()
 
     def close(self) -> None:
-        if not (self._gang or self.memory.use_descriptors or self.control.peers_hang_up(_UNMAP_SECONDS)):
+        if not (self._group or self.memory.use_descriptors or self.control.peers_hang_up(_UNMAP_SECONDS)):
             for mapping in (*self.workspaces.values(), *self._arrays.take_own()):
                 mapping.keep_until_exit()  # freeing classic IPC memory that a peer still maps is undefined
         super().close()
-        del self._status_page
+        del self._halt.orders[self._order], self._halt, self._status_page, self.status
         with contextlib.suppress(AllsumError):
-            for resource in (self._order, self._gang, self.memory):
+            for resource in (self._order, self._group, self.memory):
                 if resource is not None:
                     resource.close()
 
+    def _resume(self) -> None:
+        self._order.wait()
+        if self.status.page.failure and not self._has_resumed:
+            self._has_resumed = True
+            self._halt.clear(self.memory)
+
     def _withdraw(self) -> None:
         """Any call that is enqueued or in a graph may be the one that failed."""
-        self._arrays.withdraw(*self._exposed.values())
-        self._exposed.clear()
+        for bounds in self.segments() if self._is_exposed else ():
+            self._arrays.withdraw(*bounds)
+        self._is_exposed = False
 
     def _test_links(self) -> None:
         """Send a pattern over every link, and leave the workspace zeroed."""
@@ -120,51 +151,28 @@ class IpcTransport(PeerMemoryTransport):
         self.control.together("the test of peer links", send)
         self.control.together("the test of peer links", verify)
 
-    def _launch_of(self, program: Program) -> Callable[[int], None]:
-        return _launcher(program.source, self._gpu, program.blocks, len(program.parameters)).bind(program.parameters)
+    def _load(self, launch: KernelLaunch) -> Kernel:
+        launcher, everyone = _launcher(launch.source, self._gpu), frozenset(range(self.control.size))
+        if not 0 <= launcher.kernel.parameter_bytes - len(launch.parameters) < 8:  # C++ pads the end
+            raise AssertionError(f"{launch.source.expression} takes {launcher.kernel.parameter_bytes} bytes")
+        self._is_exposed |= launch.peers_write_output
 
-    def _bind(self, program: Program, call: object, library: Library, collective: bool = True) -> Run:
-        launch = self._launch_of(program)
-        if program.exposed:
-            self._exposed[self._arrays.segment_of(program.exposed)] = program.exposed
-        if self._gang:
-            launch = self._together(launch, [Part("all", frozenset(range(self.control.size)), launch)], collective)
-        return self._in_order(launch, call, library, collective)
+        def enqueue(blocks: int, parameters: bytes, stream: int) -> None:
+            start = functools.partial(launcher.packed, blocks, parameters)
+            if self._group:
+                return self._with_group(start, [Part("all", everyone, start)], True, stream)
+            self._order.run(stream, start)
 
-    def _bind_exchange(self, program: Program, transfers: Sequence[Transfer]) -> Run:
-        launch = self._launch_of(program)
-        if self._gang:
-            # A peer may answer one exchange with several calls, so each transfer meets its match by itself.
-            rank = self.control.rank
-            batches = [[transfer] for transfer in transfers if transfer.peer != rank]
-            batches += filter(None, [[transfer for transfer in transfers if transfer.peer == rank]])
-            parts = []
-            for batch in batches:
-                pair = (rank, batch[0].peer) if batch[0].sending else (batch[0].peer, rank)
-                parts.append(Part(pair, frozenset(pair), self._launch_of(self.programmer.exchange(batch))))
-            launch = self._together(launch, parts, collective=False)
-        return self._in_order(launch, describe(transfers), transfers[0].array[1].library, collective=False)
+        return Kernel(launch, launch=None if self._group else launcher, order=self._order, enqueue=enqueue)
 
-    def _together(self, alone: Callable[[int], None], parts: list[Part], collective: bool) -> Callable[[int], None]:
-        gang = self._gang
-        assert gang is not None
-        return lambda stream: alone(stream) if is_capturing(stream) else gang.launch(stream, parts, collective)
+    def _bound(self, launch: KernelLaunch) -> Callable[[int], None]:
+        return functools.partial(_launcher(launch.source, self._gpu).packed, launch.blocks, launch.parameters)
 
-    def _in_order(self, launch: Callable[[int], None], call: object, library: Library, collective: bool) -> Run:
-        monitor, status, order, index = self.control.monitor, self.status, self._order, self._gpu.index
-        take_turn, enter, current_handle = monitor.take_turn, monitor.enter, library.current_handle
-
-        def run(stream: Stream) -> None:
-            handle = current_handle(index) if stream is None else handle_of(stream)
-            with take_turn():
-                enter("ipc", call, collective)
-                if status.failure:
-                    monitor.check()
-                if monitor.history_is_exact and is_capturing(handle):
-                    monitor.history_is_exact = False
-                order.run(handle, launch)
-
-        return run
+    def _with_group(self, alone: Callable[[int], None], parts: list[Part], collective: bool, stream: int) -> None:
+        assert self._group
+        self.control.state.check()
+        together = functools.partial(self._group.launch, parts, collective)
+        self._order.run(stream, alone if is_capturing(stream) else together)
 
 
 def _pattern(sender: int) -> bytes:

@@ -4,7 +4,6 @@
 nothing more until a group is made.
 """
 
-from datetime import timedelta
 from typing import Any
 
 NAME = "allsum"
@@ -14,10 +13,11 @@ def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        dist.Backend.register_backend(NAME, _create_group, devices=["cpu", "cuda"])
+        dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def _create_group(options: Any, _: Any) -> Any:
     from allsum.integrations.distributed.group import AllsumProcessGroup
 
-    return AllsumProcessGroup(store, rank, size, timeout)
+    members = options.global_ranks_in_group or range(options.group_size)  # the default group lists none
+    return AllsumProcessGroup(options.store, options.group_rank, members, options.timeout)

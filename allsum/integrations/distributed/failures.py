@@ -47,4 +47,4 @@ class Failures:
 def refusal_after(error: BaseException, ended: str) -> AllsumError:
     """The error for calls that follow a failed one, and that peers would otherwise take for it."""
     text = f"an earlier call ended {ended} with {type(error).__name__}: {error}"
-    return type(error)(text, error.ranks) if isinstance(error, RankError) else AllsumError(text)
+    return type(error)(text, error.ranks, error.world_ranks) if isinstance(error, RankError) else AllsumError(text)

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from allsum.collectives.communicator import Communicator
+from allsum.collectives.communicator import Communicator, resolve_timeout
 from allsum.collectives.requests import World
-from allsum.collectives.startup import resolve_timeout
 from allsum.errors import AllsumError, RankTimeoutError
 from allsum.integrations.distributed import NAME, tensors, transfers
 from allsum.integrations.distributed.bootstrap import Bootstrap
@@ -75,15 +74,15 @@ class AllsumProcessGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = supports_time_estimate = False
     _device_types = (torch.device("cpu"), torch.device("cuda"))
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+    def __init__(self, store: Any, rank: int, world_ranks: Sequence[int], timeout: timedelta) -> None:
+        super().__init__(rank, size := len(world_ranks))
         self._store, self._world, self._group_name = store, World(rank, size), ""
-        self._bootstrap = Bootstrap(store, rank, size, timeout.total_seconds())
+        self._bootstrap = Bootstrap(store, rank, world_ranks, timeout.total_seconds())
         comm = self._bootstrap.join("host", range(size))
         self._failures = Failures()
         self._host = HostQueue(comm, self._failures)
         self._gpu: GpuQueue | None = None
-        self._post = Post(self._bootstrap, self._failures, lambda rank: rank in comm._monitor.gone)
+        self._post = Post(self._bootstrap, self._failures, lambda rank: rank in self._bootstrap.states[comm].gone)
         self._links = transfers.Links(self._bootstrap)
         self._coalesced: list[Work] | None = None
         _open.append(self)
@@ -200,13 +199,15 @@ class AllsumProcessGroup(dist.ProcessGroup):
         seconds = opts.timeout.total_seconds()
 
         def wait_for_all(comm: Communicator) -> None:
-            comm._monitor.set_timeout(seconds if seconds > 0 else self._bootstrap.timeout_seconds)
+            comm.set_timeout(seconds if seconds > 0 else self._bootstrap.timeout_seconds)
             try:
                 comm.barrier()
             except RankTimeoutError as error:
-                raise RankTimeoutError(f"the timeout of a barrier has passed: {error}", error.ranks) from None
+                raise RankTimeoutError(
+                    f"the timeout of a barrier has passed: {error}", error.ranks, error.world_ranks
+                ) from None
             finally:
-                comm._monitor.set_timeout(self._bootstrap.timeout_seconds)
+                comm.set_timeout(self._bootstrap.timeout_seconds)
 
         transfers.launch_waiting()
         if self._gpu is not None:
@@ -255,8 +256,8 @@ class AllsumProcessGroup(dist.ProcessGroup):
         reason = AllsumError("the process group was aborted")
         self._failures.ignore_all()
         self._links.discard_waiting()
-        for comm in self._bootstrap.communicators:
-            comm._abandon(reason)
+        for comm in list(self._bootstrap.states):
+            comm.abort()
         self._post.close(reason)
         self.shutdown()
 

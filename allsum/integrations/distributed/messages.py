@@ -125,7 +125,7 @@ class Post:
             }
             for ends, link in self._links.items():
                 if not (orderly and ends in sent):
-                    link._abandon(reason)
+                    link.abort(reason)
             self._fail_hopeless()
             self._changed.notify_all()
         for sender in self._senders.values():
@@ -164,7 +164,7 @@ class Post:
                 link.broadcast_object(message.envelope, root=_SENDER)
                 link.send(message.tensors[0], _RECEIVER)
             except Exception as error:
-                link._abandon(error)  # or the next message's data would pass for this one's
+                link.abort(error)  # or the next message's data would pass for this one's
                 raise
 
     def _listen(self, source: int) -> None:
@@ -196,7 +196,7 @@ class Post:
                 )
                 link.recv(target, _SENDER)
         except Exception as error:
-            link._abandon(error)
+            link.abort(error)
             if message is not None:
                 message.source = source
                 message.fail(error)

@@ -13,7 +13,6 @@ from typing import NoReturn
 
 import torch
 
-from allsum.collectives import requests
 from allsum.collectives.communicator import Communicator
 from allsum.integrations.distributed import tensors
 from allsum.integrations.distributed.failures import BackgroundThread, Failures, in_background, refusal_after
@@ -21,8 +20,6 @@ from allsum.integrations.distributed.work import GpuWork, HostWork
 
 Call = Callable[[Communicator], object]
 Tensors = Sequence[torch.Tensor]
-
-_MOST_ALL_REDUCES = 1024
 
 
 class Worker:
@@ -68,7 +65,6 @@ class Queue:
     def __init__(self, comm: Communicator, failures: Failures) -> None:
         self._comm, self._failures = comm, failures
         self._error: BaseException | None = None  # what ended it
-        self._all_reduces: dict[tuple[object, ...], Callable[[None], None]] = {}
 
     def ready(self) -> Communicator:
         """The communicator, for a call that must follow all earlier ones. It orders those on a GPU by itself."""
@@ -91,34 +87,22 @@ class Queue:
             raise
 
     def all_reduce(self, x: torch.Tensor, op: str) -> bool:
-        """Blocking. This is the call whose host time shows, so it has a shorter key. False leaves `x` to `run`."""
-        try:
-            if not x.is_contiguous() or x.is_neg() or x.is_conj():
-                return False
-            key = (x.data_ptr(), x.shape, x.dtype, op)
-        except RuntimeError:  # it is not dense
+        """Blocking. This is the call whose host time shows, so it goes straight through. False leaves `x` to `run`."""
+        special = x.layout is not torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj()
+        if special or x.requires_grad or not x.numel():
             return False
         comm = self.ready()
         try:
-            (self._all_reduces.get(key) or self._prepare_all_reduce(comm, key, x, op))(None)
+            comm.all_reduce(x := tensors.squeezed(x) if 1 in x.shape else x, op, out=x)
         except BaseException as error:
             if in_background():
                 self._end(error)
             raise
         return True
 
-    def _prepare_all_reduce(
-        self, comm: Communicator, key: tuple[object, ...], x: torch.Tensor, op: str
-    ) -> Callable[[None], None]:
-        if len(self._all_reduces) >= _MOST_ALL_REDUCES:
-            self._all_reduces.clear()
-        x = tensors.squeezed(tensors.plain(x).detach())
-        step, _ = comm._steps.for_collective((requests.all_reduce, None, op), x, x, None)
-        return self._all_reduces.setdefault(key, step.run)
-
     def _end(self, error: BaseException) -> None:
         self._error = error
-        self._comm._abandon(error)
+        self._comm.abort(error)
         self._failures.record(self, error)
         if not in_background():
             self._failures.mark_seen(self)
@@ -169,5 +153,5 @@ class GpuQueue(Queue):
             if not tensor.is_sparse:
                 tensor.record_stream(self.stream)
         work = GpuWork(results)
-        work.mark(self.stream, self._comm._monitor.check)
+        work.mark(self.stream, self._comm.check)
         return work

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from allsum.collectives.communicator import Communicator
-from allsum.collectives.signature import mismatch
+from allsum.collectives.health.wording import mismatch
 from allsum.runtime.arrays import require_output, view
 from allsum.runtime.plain import require_plain_tensor
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from allsum.collectives.algorithms.exchange import MOST_TRANSFERS
 from allsum.collectives.communicator import Communicator
-from allsum.collectives.program import MOST_TRANSFERS
 from allsum.integrations.distributed.bootstrap import Bootstrap, blaming
 from allsum.integrations.distributed.failures import refusal_after
 from allsum.integrations.distributed.work import GpuWork
@@ -26,7 +26,7 @@ class _Link(NamedTuple):
 
     def check(self) -> None:
         with blaming(self.members):
-            self.comm._monitor.check()
+            self.comm.check()
 
 
 class _Transfer(NamedTuple):
@@ -71,7 +71,7 @@ class Links:
         """Transfers with `peer` were dropped, so later ones would pair with the wrong ones of the peer."""
         self._ended[peer] = cause
         if peer in self._links:
-            self._links[peer].comm._abandon(cause)
+            self._links[peer].comm.abort(cause)
 
     def discard_waiting(self) -> None:
         with _launching:

@@ -14,9 +14,9 @@ from unittest import mock
 
 import numpy as np
 
+from allsum.collectives.memory.host import HostMemory
 from allsum.collectives.network import host
 from allsum.collectives.network import nccl as transport
-from allsum.collectives.transports.shm import HostMemory
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.libraries import NUMPY
@@ -126,8 +126,8 @@ def install(patch):
     patch.setattr(nccl, "unique_id", lambda: np.random.default_rng().bytes(128))
     patch.setattr(nccl, "init_rank", library.init_rank)
     patch.setattr(transport, "call", lambda *_: None)
-    bookmark = types.SimpleNamespace(place=lambda stream: True, is_ahead=lambda: False, close=lambda: None)
-    patch.setattr(transport, "Bookmark", lambda gpu: bookmark)
+    progress = types.SimpleNamespace(place=lambda stream: True, is_ahead=lambda: False, close=lambda: None)
+    patch.setattr(transport, "ProgressEvent", lambda gpu: progress)
     patch.setattr(transport, "StreamOrder", lambda gpu: mock.Mock(run=lambda stream, launch: launch(stream)))
     patch.setattr(transport, "GpuMemory", _Memory)
     patch.setattr(transport, "WINDOW_BYTES", host.WINDOW_BYTES)
@@ -139,7 +139,7 @@ def install(patch):
         membership = comm._membership
         local = membership.local and membership.local.transports[None]
         membership.transports[None] = transport.NcclTransport(
-            membership.control, membership.topology, local, gpu, False
+            membership.control, membership.transports[None].topology, local, gpu, False
         )
 
     return library, use_nccl

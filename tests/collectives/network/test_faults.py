@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from allsum import AllsumError, MismatchError, RankLostError, RankTimeoutError
-from allsum.collectives.transports.gpu_memory import GpuMemory
+from allsum.collectives.memory.gpu import GpuMemory
 from allsum.launch.job import free_port
 from allsum.runtime.libraries import import_cupy
 from tests.collectives.expected import check_collective
-from tests.collectives.helpers import Guarded, failure_of, get, put
+from tests.collectives.helpers import Guarded, failure_of, get, headline, put
 from tests.collectives.jobs import Job
 from tests.collectives.network.worlds import ON_THE_CPU, fixture_over, on_machines
 from tests.collectives.test_faults import FAULTS, keep_reducing, warmed_up
@@ -43,11 +43,11 @@ def test_survivors_name_a_victim_in_mid_transfer_and_go_on_without_it(threads, f
     def rank_main(comm):
         x = warmed_up(comm)
         if fault == "frozen":
-            comm._monitor.set_timeout(3)
+            comm.set_timeout(3)
         if comm.rank == victim:
             threading.Timer(0.2, FAULTS[fault], [comm]).start()
         error = failure_of(comm, lambda: keep_reducing(comm, x))
-        comm._monitor.set_timeout(60)
+        comm.set_timeout(60)
         with comm.shrink() as survivors:
             return type(error), error.ranks, survivors.rank, np.unique(get(survivors.all_reduce(x))).tolist()
 
@@ -93,16 +93,16 @@ def test_a_timeout_shows_every_ranks_call_and_blames_the_end_of_the_chain(world)
         x = put(comm, np.ones(4, "float32"))
         comm.all_reduce(x)
         comm.synchronize()
-        comm._monitor.set_timeout(1 if comm.rank == 0 else 60)
+        comm.set_timeout(1 if comm.rank == 0 else 60)
         deadline = time.monotonic() + 60
-        while comm.rank == 2 and not comm._monitor._heard and time.monotonic() < deadline:
+        while comm.rank == 2 and not comm._state.heard and time.monotonic() < deadline:
             time.sleep(0.01)
         return failure_of(comm, comm.barrier if comm.rank == 2 else lambda: comm.recv(x, comm.rank + 1))
 
     for error in world.run(check):
         assert (type(error), error.ranks) == (RankTimeoutError, [2])
-        headline, *lines = str(error).splitlines()
-        assert headline == "rank 2 did not arrive within 1 s"
+        first, *lines = str(error).splitlines()
+        assert first == "rank 2 did not arrive within 1 s"
         assert lines[1] == "  rank 1: waits for rank 2 in recv from rank 2, 4 × float32"
         assert "all_reduce sum, 4 × float32" in lines[2]
 
@@ -111,13 +111,13 @@ def test_a_rank_that_comes_too_late_to_shrink_is_told_so(cpu_world):
     def check(comm):
         comm.barrier()
         deadline = time.monotonic() + 60
-        while comm.rank == 1 and not comm._monitor.survivors and time.monotonic() < deadline:
+        while comm.rank == 1 and not comm._state.recorder.read(0).closed and time.monotonic() < deadline:
             time.sleep(0.01)
         if comm.rank == 1:
             return str(failure_of(comm, comm.shrink))
-        comm._monitor.set_timeout(1)
+        comm.set_timeout(1)
         failure_of(comm, comm.barrier)
-        comm._monitor.set_timeout(60)
+        comm.set_timeout(60)
         with comm.shrink() as survivors:
             return survivors.all_reduce(np.ones(1)).item()
 
@@ -128,7 +128,7 @@ def test_a_recv_that_differs_from_its_send(cpu_world):
     def check(comm):
         x = Guarded(comm, 4_000_000 if comm.rank else 2_000_000, "float32")
         error = failure_of(comm, lambda: comm.recv(x.array, 0) if comm.rank else comm.send(x.array, 1))
-        return type(error), str(error), x.is_untouched()
+        return type(error), headline(error), x.is_untouched()
 
     text = "rank 0 sends 2000000 × float32 to rank 1, which expects 4000000 × float32"
     assert cpu_world.run(check, ranks=2) == [(MismatchError, text, True)] * 2
@@ -154,7 +154,7 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
                 with parent.split(0) as group, on_machines(group, "ab", "gloo") as comm:
                     comm.all_reduce(np.ones(4, "float32"), algorithm="native")
             deadline = time.monotonic() + 5  # for the last notices to leave
-            while parent._control.channel.engine.unfinished and time.monotonic() < deadline:
+            while parent._control.group.engine.unfinished and time.monotonic() < deadline:
                 time.sleep(0.01)
             time.sleep(0.2)
             return usage()[0], len(os.listdir("/proc/self/task"))
@@ -172,9 +172,11 @@ def test_a_farewell_that_gloo_never_reports_leaves_no_thread(engine_worlds):
 
     def check(parent):
         with on_machines(parent, "ab", "gloo") as comm:
-            engine = comm._control.channel.engine
+            engine = comm._control.group.engine
             send = engine._send_frame
-            engine._send_frame = lambda peer, text, mark: send(peer, text, mark) if text else (peer, Unreported())
+            engine._send_frame = lambda works, peer, text, mark: (
+                send(works, peer, text, mark) if text else works.add(peer, Unreported)
+            )
         return len(engine.unfinished)
 
     assert engine_worlds["gloo-machines"].run(check, ranks=2) == [0, 0]
@@ -185,9 +187,9 @@ def test_a_replay_that_one_rank_misses_times_out(gpu_world):
         with import_cupy().cuda.Stream(non_blocking=True) as stream:
             x = put(comm, np.ones(1000, "float32"))
             graph = capture(comm, stream, lambda: comm.all_reduce(x, out=x))
-            comm._monitor.set_timeout(60 if comm.rank == 2 else 2)
+            comm.set_timeout(60 if comm.rank == 2 else 2)
             deadline = time.monotonic() + 30
-            while comm.rank == 2 and not comm._monitor._heard and time.monotonic() < deadline:
+            while comm.rank == 2 and not comm._state.heard and time.monotonic() < deadline:
                 time.sleep(0.01)
             error = failure_of(comm, comm.barrier if comm.rank == 2 else graph.launch)
             return type(error), error.ranks

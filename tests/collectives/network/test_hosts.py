@@ -82,21 +82,25 @@ def test_every_layout_has_the_reference_bits_and_few_bytes_cross(hosts, launch):
         assert 1 <= crossed <= 1.1
 
 
-def test_a_cut_link_ends_in_a_timeout_that_names_the_other_side(hosts, launch):
+def test_a_cut_link_names_the_other_side_and_only_one_side_goes_on(hosts, launch):
     body = """
         comm = allsum.init(timeout=90)
         x = np.ones(1 << 20, "float32")
         comm.all_reduce(x)
         comm.barrier()
-        comm._monitor.set_timeout(3)
+        comm.set_timeout(3)
         pathlib.Path(f"ready{comm.rank}").touch()
         try:
             while True:
                 assert (comm.all_reduce(x) == 4).all()
         except allsum.AllsumError as error:
-            comm._monitor.set_timeout(60)
-            with comm.shrink() as side:
-                report([type(error).__name__, error.ranks, float(side.all_reduce(x)[0])])
+            comm.set_timeout(60)
+            try:
+                with comm.shrink() as side:
+                    outcome = float(side.all_reduce(x)[0])
+            except allsum.RankTimeoutError as refusal:
+                outcome = refusal.ranks
+            report([type(error).__name__, error.ranks, outcome])
             while len(list(pathlib.Path().glob("report*"))) < 4:
                 time.sleep(0.01)
             raise
@@ -105,7 +109,7 @@ def test_a_cut_link_ends_in_a_timeout_that_names_the_other_side(hosts, launch):
     wait_until(lambda: len(list(hosts.folder.glob("ready*"))) == 4)
     hosts.set_link("down")
     for rank, outcome in enumerate(reports(hosts, 4)):
-        assert outcome == ["RankTimeoutError", [2, 3] if rank < 2 else [0, 1], 2]
+        assert outcome == (["RankTimeoutError", [2, 3], 2] if rank < 2 else ["RankTimeoutError", [0, 1], [0, 1]])
     hosts.set_link("up")  # mpirun needs it to hear that the ranks have ended
     for launcher in launchers:
         launcher.communicate(timeout=DEADLINE_SECONDS)

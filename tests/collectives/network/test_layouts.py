@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.collectives import requests
 from allsum.collectives.network import staging
 from allsum.collectives.network.schedule import Fold, Hop, Piece, Scheduler
 from allsum.collectives.network.topology import Topology
-from allsum.collectives.requests import Span
+from allsum.collectives.requests import Span, World
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.dtypes import NUMBERS
 from allsum.validation import reference_all_reduce
 from tests.collectives.expected import NAMES, check_collective
 from tests.collectives.helpers import all_reduce_guarded, assert_same_bits, inputs_of, put
 from tests.collectives.network.worlds import on_machines
+from tests.collectives.programs import request as request_of
 from tests.collectives.programs import vector
 from tests.collectives.test_arithmetic import inputs_for
 
@@ -105,7 +105,7 @@ def test_a_group_on_one_machine_goes_back_to_allsums_own_transport(threads):
 def schedules(machines, name, *options, count, dtype="float32"):
     topology, layout = Topology(machines), vector(count, dtype)[1]
     for rank in range(len(machines)):
-        request = getattr(requests, name)(requests.World(rank, len(machines)), layout, None, *options)
+        request = request_of(name, World(rank, len(machines)), layout, *options)
         scheduler = Scheduler(topology, rank, SLOT_BYTES)
         yield scheduler, [stage for window in scheduler.windows(request) for stage in window.stages]
 
@@ -116,7 +116,7 @@ def test_every_send_meets_its_receive_inside_the_scratch(seed):
     machines = [choose.randrange(4) for _ in range(choose.randrange(1, 20))]
     machines = sorted(machines) if seed % 2 else machines
     count, root = len(machines) * choose.randrange(1, 70_000), choose.randrange(len(machines))
-    calls = ("all_reduce", "avg"), ("reduce_scatter", "avg", None), ("all_gather", None), ("broadcast", root)
+    calls = ("all_reduce", "avg"), ("reduce_scatter", "avg"), ("all_gather",), ("broadcast", None, root)
     for call in calls:
         sent, received = collections.defaultdict(list), collections.defaultdict(list)
         for scheduler, stages in schedules(machines, *call, count=count, dtype="int8"):

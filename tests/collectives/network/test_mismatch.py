@@ -5,6 +5,7 @@ from tests.collectives import test_mismatch as mismatch
 from tests.collectives.network.worlds import ON_THE_CPU, fixture_over
 from tests.collectives.test_mismatch import (
     test_a_barrier_against_an_all_reduce,
+    test_a_call_in_a_signal_handler_pairs_only_with_its_like,
     test_a_failed_communicator_refuses_everything_but_shrink_and_close,
     test_a_message_needs_only_the_same_count_and_dtype,
     test_all_to_all_counts,

@@ -1,5 +1,6 @@
 """The engines as back ends of the collectives' suite."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from unittest import mock
 import pytest
 
 import allsum
-from allsum.collectives.network.engine import Channel
-from allsum.collectives.network.joining import Choices, assemble, local_engine
+from allsum.collectives.bootstrap import network
+from allsum.collectives.bootstrap.joining import join
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from tests.collectives import worlds
@@ -42,9 +43,12 @@ _kept = {}
 
 def on_machines(parent, machines, engine="sockets", transport="auto", timeout=worlds.TIMEOUT_SECONDS):
     """A communicator of the ranks of `parent`, with rank `i` on the pretend machine `machines[i]`."""
-    name, gpu = parent.broadcast_object(os.urandom(8).hex()), parent._membership.gpu
-    channel = Channel(local_engine(name, parent.rank, parent.size, Choices(gpu, timeout, engine)), range(parent.size))
-    return allsum.Communicator(assemble(name, channel, machines[parent.rank], Choices(gpu, timeout, transport)))
+    name = parent.broadcast_object(os.urandom(8).hex())
+    place = {"connect": network.on_this_machine(name, engine), "machine": machines[parent.rank]}
+    group = dataclasses.replace(
+        parent._membership.group, name=name, timeout_seconds=timeout, transport=transport, **place
+    )
+    return allsum.Communicator(join(group))
 
 
 def require_nccl_for_a_shared_gpu():
@@ -59,17 +63,17 @@ def require_nccl_for_a_shared_gpu():
 def _with_kept_communicator(parent, function, engine, transport):
     """NCCL is slow to start, so a communicator serves until a test breaks it."""
     comm = _kept.get(key := (engine, transport, parent.size))
-    if not all(parent.all_gather_object(comm is not None and comm._monitor.refusal is None)):
+    if not all(parent.all_gather_object(comm is not None and comm._state.refusal is None)):
         if comm is not None:
-            comm._abandon(AllsumError())
+            comm.abort(AllsumError())
             comm.close()
         comm = _kept[key] = on_machines(parent, MACHINES[parent.size], engine, transport)
     try:
         result = function(comm)
-        if comm._monitor.refusal is None:
+        if comm._state.refusal is None:
             comm.synchronize()
     except BaseException as error:
-        comm._abandon(error)
+        comm.abort(error)
         raise
     return result
 

@@ -1,0 +1,51 @@
+// The parameters of a collective, and the kernel that runs any algorithm on them. selection.py packs them.
+#pragma once
+
+#include "collectives/algorithms/device/group.cuh"
+
+namespace allsum::collectives {
+
+template <class Input, class Output> struct Operands {
+  Input input;
+  Output output;
+};
+
+template <class G, class Input, class Output> struct Call : Operands<Input, Output>, Extent {
+  using Geometry = G;
+  static constexpr int kRanks = G::kRanks;
+
+  Membership<G> membership;
+  Span sends[kRanks];     // the part of the input that goes to each rank
+  Span receives[kRanks];  // the part of the output that comes from each rank
+
+  DEVICE auto outgoing(uint32 peer, Window window) const { return this->input.slice(sends[peer], window); }
+  DEVICE auto incoming(uint32 peer, Window window) const { return this->output.slice(receives[peer], window); }
+};
+
+// Blocks take windows in turn. Stops, and returns false, when `step` does.
+template <class Step> DEVICE bool for_windows(uint64 longest_bytes, uint32 window_bytes, Step step) {
+  uint64 stride = uint64(blocks()) * window_bytes;
+  ROLLED for (uint64 position = uint64(block()) * window_bytes; position < longest_bytes; position += stride) {
+    if (!step(Window{position, window_bytes})) return false;
+  }
+  return true;
+}
+
+// An algorithm has `run`, and may replace these two.
+struct Algorithm {
+  // Start loads that need no round number, so that they travel while it does.
+  template <class Call> DEVICE void preload(const Call&) {}
+  template <class Group, class Call> static DEVICE void announce(Group& group, const Call&) { group.announce(); }
+};
+
+template <class Algorithm, class Call> KERNEL void collective(PARAMETERS Call call) {
+  await_previous_kernel();
+  Group<typename Call::Geometry> group(call.membership, call.signature);
+  Algorithm algorithm;
+  algorithm.preload(call);
+  if (!group.may_start()) return;
+  algorithm.announce(group, call);
+  if (algorithm.run(group, call)) group.leave();
+}
+
+}  // namespace allsum::collectives

@@ -1,0 +1,124 @@
+// The vocabulary on a GPU. All inline PTX of the collectives is here.
+// Whatever a peer may race with has .sys scope, and nothing is a read-modify-write or a non-coherent load.
+#pragma once
+
+#define KERNEL __global__ __launch_bounds__(kThreads, 1)
+#define PARAMETERS const __grid_constant__
+#define BLOCK_SHARED __shared__
+#define OUTLINED __device__ __noinline__
+#define ROLLED _Pragma("unroll 1")
+#define EACH_ELEMENT UNROLL
+
+namespace allsum::collectives {
+
+using RankSet = uint32;
+constexpr bool kOnGpu = true;
+constexpr uint32 kThreads = 512;
+constexpr int kLoadsInFlight = 8;  // for each thread. Sixteen are no faster, and spill
+
+DEVICE uint32 thread() { return threadIdx.x; }
+DEVICE uint32 block() { return blockIdx.x; }
+DEVICE uint32 blocks() { return gridDim.x; }
+
+// The last warp watches the peers, one each. Small messages give it no data, so it polls beside the warps that have.
+constexpr uint32 kFirstWatcher = kThreads - 32;
+DEVICE bool is_watcher() { return thread() >= kFirstWatcher; }
+DEVICE bool is_first_watcher() { return thread() == kFirstWatcher; }
+template <int Ranks, class Visit> DEVICE void for_watched_ranks(Visit visit) {
+  if (thread() - kFirstWatcher < Ranks) visit(thread() - kFirstWatcher);
+}
+DEVICE bool any_watcher(bool condition) { return __any_sync(~0u, condition); }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE bool all_threads(bool condition) { return __syncthreads_count(condition) == kThreads; }  // none may have left
+
+template <class V, Use use> DEVICE V load(const char* address) {
+  V value;
+  uint32* w = value.words;
+  if constexpr (is_same<V, Payload>) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
+  } else if constexpr (use == Use::kOnce) {
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address) : "memory");
+  } else {
+    asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address) : "memory");
+  }
+  return value;
+}
+
+template <Use use, class V> DEVICE void store(char* address, V value) {
+  const uint32* w = value.words;
+  if constexpr (is_same<V, Payload>) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" : : "l"(address), "r"(w[0]), "r"(w[1]) : "memory");
+  } else if constexpr (use == Use::kOnce) {
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
+                 : : "l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+  } else {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 : : "l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+  }
+}
+
+// These two take their condition with them. Under an `if`, the compiler works out each address again in each branch.
+DEVICE Packet load_packet(const Packet* address, bool condition = true, Packet otherwise = {}) {
+  auto [low, high] = bit_cast<PacketHalves>(otherwise);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2]; }"
+               : "+l"(low), "+l"(high)
+               : "l"(address), "r"(int(condition))
+               : "memory");
+  return bit_cast<Packet>(PacketHalves{low, high});
+}
+
+DEVICE void store_packet(Packet* address, Packet packet, bool condition = true) {
+  auto [low, high] = bit_cast<PacketHalves>(packet);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.relaxed.sys.global.v2.b64 [%0], {%1, %2}; }"
+               :
+               : "l"(address), "l"(low), "l"(high), "r"(int(condition))
+               : "memory");
+}
+
+DEVICE uint64 load_acquire(const uint64* address) {
+  uint64 value;
+  asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DEVICE void store_release(uint64* address, uint64 value) {
+  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+DEVICE uint64 load_relaxed(const uint64* address) {
+  uint64 value;
+  asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DEVICE void store_relaxed(uint64* address, uint64 value) {
+  asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+class Backoff {
+  static constexpr uint32 kPollsPerCheck = 4096;  // about 2 ms. A check reads host memory, which is slow
+  uint32 polls_ = 0;
+
+ public:
+  // Pause after a poll that failed, and say whether it is time to check the deadline.
+  DEVICE bool pause() { return ++polls_ % kPollsPerCheck == 0; }
+};
+
+DEVICE bool interrupted(bool (*)(), uint64, uint64) { return false; }
+
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace allsum::collectives

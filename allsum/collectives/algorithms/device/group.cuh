@@ -1,0 +1,199 @@
+// One block's part in a collective call: agreeing on the call, barriers, and the slots that are safe to use.
+//
+// Slots come in two sets that alternate, and no call ends with a barrier that it does not need. That is safe because
+// a rank cannot start step n + 2, which reuses the set of step n, until every peer has entered step n + 1. Headers
+// show that for calls and for a call's first pass of packets; barriers show it for everything else.
+#pragma once
+
+#include "collectives/algorithms/device/member.cuh"
+#include "collectives/algorithms/device/operands.cuh"
+
+namespace allsum::collectives {
+
+// Two words that travel beside the signature. They may differ for each peer.
+struct Note {
+  uint64 first, second;
+};
+
+template <class Geometry> class Group : public Member<Geometry> {
+  using Base = Member<Geometry>;
+
+ public:
+  using Base::kRanks, Base::channel, Base::at_peer, Base::mailbox_at, Base::rank, Base::status, Base::vote;
+
+  DEVICE Group(const Membership<Geometry>& membership, const Signature& signature)
+      : Base(membership), signature_(signature), counters_(bit_cast<Counters>(load<Vector, Use::kShared>(reinterpret_cast<char*>(&channel().counters)))) {
+    ++counters_.calls;
+  }
+
+  // Send this call's header. Data may follow at once; outputs must wait for `agree`.
+  template <class NoteFor> DEVICE void announce(NoteFor note_for) {
+    for_watched([&](uint32 peer) {
+      Note note = note_for(peer);
+      uint64 words[] = {signature_.high, signature_.low, note.first, note.second};
+      Packet* header = mailbox_at(peer).headers[counters_.calls % 2];
+      UNROLL for (int i = 0; i < 4; ++i) store_packet(header + i, Packet::of(bit_cast<Payload>(words[i]), counters_.calls));
+    });
+  }
+
+  DEVICE void announce() {
+    announce([](uint32) { return Note{}; });
+  }
+
+  // The watchers await every header and compare it with ours. The next vote carries their answer.
+  template <int Words = 2> DEVICE void listen(Note* notes = nullptr) {
+    if (listened_) return;
+    listened_ = true;
+    if (!is_watcher()) return;
+    bool differs = false;
+    bool complete = this->template wait<Needs::kAllRanks>([&] {
+      RankSet missing = 0;
+      for_watched([&](uint32 peer) {
+        uint64 words[Words];
+        if (!read_header(peer, words)) {
+          missing |= only(peer);
+          return;
+        }
+        differs |= Signature{words[0], words[1]} != signature_;
+        if constexpr (Words == 4) notes[peer] = {words[2], words[3]};
+      });
+      return missing;
+    });
+    if (!any_watcher(!complete) && any_watcher(differs) && is_first_watcher()) report_mismatch();
+  }
+
+  // Whether all ranks make the same call, and every wait so far has ended well.
+  DEVICE bool agree() {
+    listen();
+    if (!vote()) return false;
+    admit_next_kernel();  // no sooner: on a shared GPU its blocks could take the room that a peer still needs
+    return true;
+  }
+
+  DEVICE bool agree_and_read(Note (&notes)[kRanks]) {
+    listen<4>(notes);
+    return agree();
+  }
+
+  // After a failure, so that a rank that comes late does not act on the note. Returns false.
+  DEVICE bool retract_note() const {
+    for_watched([&](uint32 peer) {
+      store_packet(mailbox_at(peer).headers[counters_.calls % 2] + 2, Packet::of({}, counters_.calls - 1));
+    });
+    return false;
+  }
+
+  // What any rank wrote before its barrier, all ranks see after theirs.
+  DEVICE bool barrier() {
+    if (!vote()) return false;
+    arrive();
+    return await_peers();
+  }
+
+  // The two halves of a barrier, without its opening vote.
+  DEVICE void arrive() { signal(++counters_.barriers); }
+
+  DEVICE bool await_peers() {
+    uint64 round = counters_.barriers;
+    listen();
+    if (is_watcher()) {
+      this->wait([&] {
+        RankSet missing = 0;
+        for_watched([&](uint32 peer) { missing |= load_acquire(&channel().from[peer].barriers) < round ? only(peer) : 0; });
+        return missing;
+      });
+    }
+    return agree();
+  }
+
+  // For peers that read this rank's own array. If it gives up on a slow one, its caller may change the array. So it
+  // takes its arrival back, and the slow peer fails too rather than return what it read.
+  DEVICE bool await_readers() {
+    if (await_peers()) return true;
+    signal(counters_.barriers - 1);
+    return false;
+  }
+
+  // A slot of `owner` to write before the next barrier, and one that was written before the last.
+  DEVICE Slot next_stage(uint32 owner, uint32 sender) const { return stage(counters_.barriers, owner, sender); }
+  DEVICE Slot last_stage(uint32 owner, uint32 sender) const { return stage(counters_.barriers - 1, owner, sender); }
+
+  // A slot that stays with `owner` between calls. No other algorithm of two CPU ranks uses a rank's slot for itself.
+  DEVICE Slot loan(uint32 owner) const { return stage(0, owner, owner); }
+
+  // `last_stage(rank(), sender)` as a function of the sender that is cheap in an inner loop.
+  DEVICE auto last_stages() const {
+    if constexpr (kOnGpu) {
+      return [first = last_stage(rank(), 0).data](int sender) { return Slot{first + sender * Geometry::kStageBytes}; };
+    } else {
+      Slot slots[kRanks];
+      for (int sender = 0; sender < kRanks; ++sender) slots[sender] = last_stage(rank(), sender);
+      return [slots](int sender) { return slots[sender]; };
+    }
+  }
+
+  DEVICE uint32 packet_round() const { return counters_.packet_passes + 1; }
+  DEVICE Packet* packets_from(uint32 peer, int hop) const { return channel().packets[packet_round() % 2][hop][peer]; }
+
+  // Round numbers wrap, so a packet left from 2^32 passes ago would look new. The last two passes of every 2^31
+  // stamp their whole set with the round that has just ended.
+  DEVICE void end_packet_pass() {
+    uint32 round = packet_round();
+    if ((round + 2) % (1u << 31) < 2) {
+      sync_block();
+      constexpr uint32 kPackets = sizeof(channel().packets[0]) / sizeof(Packet);
+      Packet* packets = packets_from(0, 0);
+      ROLLED for (uint32 i = thread(); i < kPackets; i += kThreads) store_packet(packets + i, Packet::of({}, round));
+    }
+    ++counters_.packet_passes;
+  }
+
+  DEVICE void leave() {
+    if (!listened_ && !agree()) return;  // a call with no data must be agreed on too
+    if (thread() == 0) channel().counters = counters_;
+  }
+
+  template <class Visit> DEVICE void for_watched(Visit visit) const {
+    for_watched_ranks<kRanks>([&](uint32 peer) {
+      if (peer != rank()) visit(peer);
+    });
+  }
+
+ private:
+  DEVICE void signal(uint64 round) const {
+    for_watched([&](uint32 peer) { store_release(&mailbox_at(peer).barriers, round); });
+  }
+
+  DEVICE Slot stage(uint64 barriers, uint32 owner, uint32 sender) const {
+    // Between processor cores, a pair trades its two slots at each use. A core then writes the lines that it read last,
+    // which halves the traffic between caches.
+    bool traded = !kOnGpu && barriers / 2 % 2;
+    return {at_peer(traded ? sender : owner, channel().stages[barriers % 2][traded ? owner : sender]), Geometry::kStageBytes};
+  }
+
+  template <int Words> DEVICE bool read_header(uint32 peer, uint64 (&words)[Words]) const {
+    Packet packets[Words];
+    UNROLL for (int i = 0; i < Words; ++i) packets[i] = load_packet(channel().from[peer].headers[counters_.calls % 2] + i);
+    bool arrived = true;
+    UNROLL for (int i = 0; i < Words; ++i) {
+      arrived &= packets[i].is_from(counters_.calls);
+      words[i] = bit_cast<uint64>(packets[i].payload());
+    }
+    return arrived;
+  }
+
+  DEVICE void report_mismatch() {
+    ROLLED for (uint32 peer = 0; peer < kRanks; ++peer) {
+      uint64 words[2];
+      read_header(peer, words);
+      status().signatures[peer] = peer == rank() ? signature_ : Signature{words[0], words[1]};
+    }
+    this->fail(kMismatch);
+  }
+
+  const Signature& signature_;
+  Counters counters_;
+  bool listened_ = false;
+};
+
+}  // namespace allsum::collectives

@@ -1,0 +1,111 @@
+// One thread's part in a communicator: its channel, and the one function that owns every wait.
+#pragma once
+
+#include "collectives/algorithms/device/workspace.cuh"
+
+namespace allsum::collectives {
+
+DEVICE RankSet only(uint32 rank) { return RankSet(1) << rank; }
+
+// Whether a wait can end well after some other rank has gone.
+enum class Needs { kMissingRanks, kAllRanks };
+
+template <class Geometry> class Member {
+  // A rank that is gone may have finished the call just before a live peer's header reaches us.
+  static constexpr uint64 kGraceNs = 400'000'000;
+  static constexpr uint64 kLongWaitNs = 50'000'000;
+
+ public:
+  using Channel = typename Geometry::Channel;
+  static constexpr int kRanks = Geometry::kRanks;
+
+  explicit DEVICE Member(const Membership<Geometry>& membership) : membership_(membership) {}
+
+  DEVICE uint32 rank() const { return membership_.rank; }
+  DEVICE Channel& channel() const { return membership_.own_channels()[block()]; }
+  DEVICE Mailbox& mailbox_at(uint32 peer) const { return *at_peer(peer, &channel().from[rank()]); }
+  DEVICE Status& status() const { return *membership_.status; }
+
+  // A call that follows a failed one of another communicator fails too, since it may have that call's output as its input.
+  DEVICE bool may_start() const {
+    uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted) : 0;
+    if (!(failed | halted)) return true;
+    if (!failed) record(membership_, kHalted);
+    return false;
+  }
+
+  // The place in a peer's workspace that matches one in ours.
+  template <class T> DEVICE T* at_peer(uint32 peer, T* ours) const {
+    uint32 offset = reinterpret_cast<char*>(ours) - membership_.own;
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(membership_.workspaces[peer]) + offset);
+  }
+
+  // Poll `missing` until it returns no rank. A wait that must end sooner records why, and fails the next vote.
+  // It never traps, so the CUDA context survives.
+  template <Needs needs = Needs::kMissingRanks, class Poll> DEVICE bool wait(Poll missing) {
+    Backoff backoff;
+    WaitState state = {};
+    while (RankSet ranks = missing()) {
+      if (!backoff.pause()) continue;
+      state = check(membership_, state, ranks, needs);
+      if (state.over) return healthy_ = false;
+    }
+    return true;
+  }
+
+  // A block barrier that says whether every wait of every thread has ended well.
+  DEVICE bool vote() { return healthy_ = all_threads(healthy_); }
+
+  DEVICE bool fail(Failure failure) {
+    record(membership_, failure);
+    return healthy_ = false;
+  }
+
+  DEVICE bool fail_pair(Failure failure, uint32 sender, Signature sent, Signature expected) {
+    status().sender = sender;
+    status().signatures[0] = sent;
+    status().signatures[1] = expected;
+    return fail(failure);
+  }
+
+ private:
+  struct WaitState {
+    uint64 start_ns;
+    RankSet gone;  // as of the previous check, so a poll has since looked for their last words
+    bool over;
+  };
+
+  static OUTLINED WaitState check(const Membership<Geometry>& membership, WaitState state, RankSet missing, Needs needs) {
+    Status& status = *membership.status;
+    uint64 time_ns = load_relaxed(&status.clock_ns), start_ns = state.start_ns ? state.start_ns : time_ns;
+    uint64 waited_ns = time_ns - start_ns + 1;
+
+    Failure failure = kNone;
+    if (load_relaxed(&status.abort) | load_relaxed(&status.failure)) failure = kAborted;
+    else if (missing & state.gone || (needs == Needs::kAllRanks && state.gone && waited_ns > kGraceNs)) failure = kLost;
+    else if (waited_ns > load_relaxed(&status.timeout_ns)) failure = kTimeout;
+    else if (interrupted(status.handler_raised, time_ns, waited_ns)) failure = kInterrupted;
+
+    RankSet marked = failure || waited_ns > kLongWaitNs ? missing : 0;
+    ROLLED for (int peer = 0; peer < kRanks; ++peer) {
+      if (marked & only(peer)) store_relaxed(&status.waited_ns[peer], waited_ns);
+    }
+    if (marked && !failure) store_relaxed(&status.serial, membership.serial);
+    if (failure) record(membership, failure);
+    return {start_ns, RankSet(load_relaxed(&status.gone)), failure != kNone};
+  }
+
+  static OUTLINED void record(const Membership<Geometry>& membership, Failure failure) {
+    if (failure == kAborted && load_relaxed(&membership.status->failure)) return;  // another thread is recording
+    ROLLED for (uint32 channel = 0; channel < membership.channels; ++channel) store_relaxed(&membership.own_channels()[channel].failed, 1);
+    if constexpr (kOnGpu) store_relaxed(membership.halted, 1);
+    if (load_relaxed(&membership.status->failure)) return;
+    store_relaxed(&membership.status->serial, membership.serial);
+    store_release(&membership.status->failure, failure);
+  }
+
+  const Membership<Geometry>& membership_;
+  bool healthy_ = true;
+};
+
+}  // namespace allsum::collectives

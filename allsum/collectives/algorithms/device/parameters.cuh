@@ -1,0 +1,77 @@
+// What the host tells a kernel, and what a kernel tells the host. The compiled call path fills these same structs.
+#pragma once
+
+#include "runtime/numeric.cuh"
+
+namespace allsum::collectives {
+
+constexpr int kMostRanks = 64;
+
+// A run of an array's bytes, in logical C order.
+struct Span {
+  uint64 offset, bytes;
+};
+
+// What a rank passed to a call. Kernels only compare it; signature.py gives it meaning.
+struct Signature {
+  uint64 high, low;
+
+  DEVICE bool operator!=(const Signature& other) const { return high != other.high || low != other.low; }
+};
+
+enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kCountsMismatch, kTimeout, kLost, kAborted, kInterrupted, kHalted };
+
+// In host memory, private to one rank.
+struct Status {
+  // From the host.
+  uint64 clock_ns;  // it stands still while the process is suspended
+  uint64 timeout_ns;
+  uint64 abort;              // nonzero ends every wait
+  uint64 gone;               // the set of ranks whose sockets have closed
+  bool (*handler_raised)();  // on the CPU: runs Python's signal handlers
+  // From the kernel.
+  uint64 failure;
+  uint64 serial;                     // of the call that failed, or has waited long
+  uint64 waited_ns[kMostRanks];      // for each rank that a long or failed wait is missing
+  Signature signatures[kMostRanks];  // kMismatch: every rank's. Of a pair: the sender's, then the receiver's
+  uint64 sender;                     // kPairMismatch, and kCountsMismatch, whose signatures are counts of bytes
+};
+
+// One rank's place in its communicator. Every rank's workspace follows it.
+struct Place {
+  char* own;
+  Status* status;
+  uint64* halted;  // on a GPU: set by a failure in any communicator of this rank, until the host has raised it
+  uint64 serial;   // the host's name for this call
+  uint32 rank, channels;
+};
+
+// An array from `Communicator.empty` lies in a segment that opens with its own address in each rank's process.
+struct Segment {
+  const uint64* addresses;
+
+  DEVICE uint64 address_at(uint32 peer, const char* data) const {
+    return addresses[peer] + (data - reinterpret_cast<const char*>(addresses));
+  }
+};
+
+// The part of a collective's parameters that changes with its arrays.
+struct Extent {
+  Segment input_segment, output_segment;  // these two and the direct_ fields serve the direct algorithm
+  Span direct_piece;
+  Signature signature;
+  uint64 longest_bytes;  // of any span of any rank
+  uint32 window_bytes, direct_window_bytes;
+};
+
+// One send or receive. Its array follows it.
+struct Message {
+  Signature signature;
+  uint64 bytes;
+  uint32 window_bytes;
+  uint32 peer;
+  uint32 sending;
+  int32 after;  // the previous transfer with this peer and direction, or -1
+};
+
+}  // namespace allsum::collectives

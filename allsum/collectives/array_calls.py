@@ -1,0 +1,156 @@
+"""The calls on arrays, as users see them. A communicator runs each; a planner only prepares it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from allsum.collectives.ops import basic, point_to_point, rms_norm
+from allsum.collectives.ops.basic import as_counts
+from allsum.collectives.ops.point_to_point import Pairs
+from allsum.runtime.arrays import Array
+from allsum.runtime.streams import Stream
+
+Rows = Sequence[int] | None
+
+_basic, _transfers = basic.plan, point_to_point.plan
+
+
+class ArrayCalls:
+    """Arrays are split and joined along axis 0, or `axis`. With `out=None` a result is a new array like `x`."""
+
+    _run: Callable[..., Any]  # takes a `Call` of plan.py, the stream and the arrays
+
+    def all_reduce(
+        self, x: Array, op: str = "sum", *, algorithm: str | None = None, out: Array = None, stream: Stream = None
+    ) -> Array:
+        """Combine every rank's `x`, and return the result on every rank."""
+        return self._run((_basic, "all_reduce", algorithm, op), stream, x, out)
+
+    def reduce(
+        self,
+        x: Array,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Combine every rank's `x`. Returns the result on `root`, and None elsewhere."""
+        return self._run((_basic, "reduce", algorithm, op, root), stream, x, out)
+
+    def broadcast(
+        self, x: Array, *, root: int = 0, algorithm: str | None = None, out: Array = None, stream: Stream = None
+    ) -> Array:
+        """Return the root's `x` on every rank. Elsewhere `x` gives only the shape and dtype."""
+        return self._run((_basic, "broadcast", algorithm, None, root), stream, x, out)
+
+    def all_gather(
+        self,
+        x: Array,
+        *,
+        axis: int = 0,
+        counts: Rows = None,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Join every rank's rows in rank order. `counts` lists each rank's rows when they differ."""
+        rows = None if counts is None else as_counts(counts, "counts")
+        return self._run((_basic, "all_gather", algorithm, None, None, 0, axis, None, rows), stream, x, out)
+
+    def reduce_scatter(
+        self,
+        x: Array,
+        op: str = "sum",
+        *,
+        axis: int = 0,
+        counts: Rows = None,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Combine every rank's `x`, and return this rank's rows of it: an equal share, or `counts[rank]`."""
+        rows = None if counts is None else as_counts(counts, "counts")
+        return self._run((_basic, "reduce_scatter", algorithm, op, None, axis, 0, rows), stream, x, out)
+
+    def gather(
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        counts: Rows = None,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Join every rank's rows in rank order. Returns them on `root`, and None elsewhere."""
+        rows = as_counts(counts, "counts")
+        return self._run((_basic, "gather", algorithm, None, root, 0, axis, None, rows), stream, x, out)
+
+    def scatter(
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        counts: Rows = None,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Return this rank's share of the root's rows. Others pass an `x` of its shape, or None and `out`."""
+        rows = as_counts(counts, "counts")
+        return self._run((_basic, "scatter", algorithm, None, root, axis, 0, rows), stream, x, out)
+
+    def all_to_all(
+        self,
+        x: Array,
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        send_counts: Rows = None,
+        recv_counts: Rows = None,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """Send each rank one piece of `x` along `split_axis`, and join the pieces from all along `concat_axis`.
+
+        Pieces are equal, or have `send_counts` rows. If `recv_counts` is then missing, on every rank, the ranks first
+        exchange their counts on the host.
+        """
+        call = _basic, "all_to_all", algorithm, None, None, split_axis, concat_axis
+        if send_counts is None and recv_counts is None:
+            return self._run(call, stream, x, out)
+        sent, received = as_counts(send_counts, "send_counts"), as_counts(recv_counts, "recv_counts")
+        if sent is not None and received is None:
+            received = self._exchange_counts(call, x, sent)
+        return self._run((*call, sent, received), stream, x, out)
+
+    def all_reduce_rms_norm(
+        self, x: Array, residual: Array, weight: Array, eps: float = 1e-6, *, out: Any = None, stream: Stream = None
+    ) -> Any:
+        """`(normed, total)`, with the bits of `kernels.add_rms_norm(self.all_reduce(x), residual, weight, eps)`."""
+        return self._run((rms_norm.plan, eps), stream, x, residual, weight, *rms_norm.outputs(out))
+
+    def send(self, x: Array, dst: int, *, stream: Stream = None) -> Any:
+        """Send `x` to rank `dst`. Messages between two ranks stay in order. A send may wait for its `recv`."""
+        return self._run((_transfers, (dst,), ()), stream, x)
+
+    def recv(self, out: Array, src: int, *, stream: Stream = None) -> Array:
+        """Fill `out` with the next message from rank `src`, and return it."""
+        return self._run((_transfers, (), (src,)), stream, out)
+
+    def sendrecv(self, x: Array, dst: int, out: Array, src: int, *, stream: Stream = None) -> Array:
+        """Send and receive at once, so that a ring of these cannot deadlock. Returns `out`."""
+        return self._run((_transfers, (dst,), (src,)), stream, x, out)
+
+    def exchange(self, sends: Pairs, recvs: Pairs, *, stream: Stream = None) -> Any:
+        """Carry out lists of `(array, rank)` that all progress together, at any size."""
+        sent, destinations = point_to_point.unzip(sends, "sends")
+        received, sources = point_to_point.unzip(recvs, "recvs")
+        return self._run((_transfers, destinations, sources, True), stream, *sent, *received)
+
+    def _exchange_counts(self, call: tuple[Any, ...], x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
+        raise NotImplementedError

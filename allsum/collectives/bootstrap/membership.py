@@ -1,0 +1,64 @@
+"""What a rank knows of a group before it meets the others, and what it holds once it has."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from allsum.collectives.control.base import Control
+from allsum.collectives.health.job import Job
+from allsum.collectives.health.state import State
+from allsum.collectives.plan import PlanCache, Transport
+from allsum.errors import AllsumError, RankError
+
+if TYPE_CHECKING:
+    from allsum.collectives.network.engines.base import EngineGroup
+
+ENGINES = ("nccl", "mpi", "gloo")
+
+
+class PeerAccessError(AllsumError):
+    """A machine's GPUs cannot reach each other's memory. All its ranks raise it."""
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str  # equal on the members of one machine, and unlike that of any other group there
+    job: Job
+    members: tuple[int, ...]  # the job's ranks, in the group's order
+    gpu: int | None
+    timeout_seconds: float
+    transport: str = "auto"
+    channels: int = 0  # the most blocks of a GPU call. Subgroups inherit it, since they may run side by side
+    connect: "Callable[[State], EngineGroup] | None" = None  # for members that are not all on one machine
+    machine: Hashable = None  # with `connect`: equal for those that are
+    guard: Callable[[frozenset[int]], RankError | None] | None = None  # as in `State`
+
+
+@dataclass(eq=False)
+class Membership:
+    group: Group
+    state: State
+    control: Control = field(init=False)
+    neighbours: list[int] = field(init=False)  # the ranks on this machine
+    transports: dict[int | None, Transport] = field(default_factory=dict)  # by the GPU whose arrays they carry
+    local: "Membership | None" = None  # of the neighbours, where an engine joins the machines
+
+    def __post_init__(self) -> None:
+        self.neighbours = list(range(self.state.size))
+        self.plans = PlanCache(self.state, self.transports)
+
+    def leave(self) -> None:
+        """Free all of it, however far start-up came."""
+        self.plans.clear()
+        try:
+            for transport in self.transports.values():
+                transport.finish()
+        finally:
+            control = getattr(self, "control", None)
+            control.hang_up() if control else self.state.close()
+            while self.transports:
+                self.transports.popitem()[1].close()
+            if control:
+                control.close()
+            if self.local:
+                self.local.leave()

@@ -1,0 +1,176 @@
+// One communicator's calls: whose turn it is, and which were made. health/state.py derives from `Calls`.
+// The GIL guards all of it, and no Python runs between taking a turn and making sure that it will be given back.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "collectives/algorithms/device/parameters.cuh"
+#include "runtime/csrc/python.hpp"
+
+namespace allsum::collectives {
+
+using namespace python;
+
+// Where the user made a call: the innermost frame outside the libraries that passed it on.
+struct Site {
+  Ref code, instruction;
+  bool in_handler = false;
+
+  static Site of_caller() {
+    for (Ref frame = reinterpret_cast<PyObject*>(PyEval_GetFrame()); frame; frame = optional(frame, NAME("f_back"))) {
+      auto* known_frame = reinterpret_cast<PyFrameObject*>(static_cast<PyObject*>(frame));
+      Ref code = own(reinterpret_cast<PyObject*>(PyFrame_GetCode(known_frame)));
+      if (Role role = role_of(code); role != kLibrary) {
+        return {code, attribute(frame, NAME("f_lasti")), role == kHandler && ask(NAME("is_in_signal_handler"))};
+      }
+    }
+    return {};
+  }
+
+  Ref to_python() const { return code ? tuple(code, instruction) : Ref(Py_None); }
+  static Ref caller(Arguments) { return of_caller().to_python(); }
+
+ private:
+  // Looking for a signal handler means walking the whole stack. So only code that was first met in one is suspected.
+  enum Role { kLibrary, kUser, kHandler };
+
+  template <class... Objects> static bool ask(PyObject* function, const Objects&... arguments) {
+    return is_true(call(imported("allsum.collectives.health.history", function), arguments...));
+  }
+
+  static Role role_of(PyObject* code) {
+    constexpr size_t kMostCodes = 4096;
+    static auto& known = *new std::unordered_map<PyObject*, std::pair<Ref, Role>>;
+    if (auto found = known.find(code); found != known.end()) return found->second.second;
+    Role role = !ask(NAME("is_users"), code) ? kLibrary : ask(NAME("is_in_signal_handler")) ? kHandler : kUser;
+    if (known.size() >= kMostCodes) known.clear();
+    known[code] = {code, role};
+    return role;
+  }
+};
+
+// What a call needs for itself. Calls that share no resource may run side by side. None at all means everything.
+using Resources = std::vector<int64>;
+
+class Calls : public Object<Calls> {
+ public:
+  // A call's place in the queue. It has its turn once no earlier one needs the same.
+  class Claim {
+   public:
+    Claim(Calls& calls, const Resources& resources) : calls_(calls), resources_(resources) {
+      if (calls.has_claim(thread_)) call_method(calls.self(), NAME("refuse_nested"));
+      calls.claims_.push_back(this);
+      while (!has_turn()) {
+        without_gil([] { return usleep(kPollMicroseconds); });
+        if (PyErr_CheckSignals()) {
+          leave();
+          throw Raised{};
+        }
+      }
+    }
+    Claim(const Claim&) = delete;
+    ~Claim() { leave(); }
+
+   private:
+    friend Calls;
+    static constexpr int kPollMicroseconds = 50;
+
+    void leave() { calls_.claims_.erase(std::remove(calls_.claims_.begin(), calls_.claims_.end(), this), calls_.claims_.end()); }
+
+    bool has_turn() const {
+      for (const Claim* earlier : calls_.claims_) {
+        if (earlier == this) break;
+        const Resources &ours = resources_, &theirs = earlier->resources_;
+        if (ours.empty() || theirs.empty()) return false;
+        if (std::find_first_of(ours.begin(), ours.end(), theirs.begin(), theirs.end()) != ours.end()) return false;
+      }
+      return true;
+    }
+
+    Calls& calls_;
+    const Resources& resources_;
+    unsigned long thread_ = PyThread_get_thread_ident();
+  };
+
+  Ref init(Arguments) { return Py_None; }
+
+  // Note a call, unless the communicator refuses it, and return its serial. Without a description, the signature is one.
+  uint64 enter(PyObject* transport, PyObject* description, Signature signature, bool collective, bool captured = false) {
+    if (alert_) call_method(self(), NAME("admit"), boolean(collective));
+    Site site = Site::of_caller();
+    if (collective) in_handler_ = site.in_handler;
+    collectives_ += collective && !std::exchange(continuing_, false);
+    Entry entry = {++serial_, collective ? collectives_ : 0, transport, description, signature, std::move(site)};
+    has_captured_ |= captured;
+    if (captured && captured_.size() < kMostCaptured) captured_.emplace(entry.serial, entry);
+    size_t index = (entry.serial - 1) % kDepth;
+    if (index >= recent_.size()) recent_.resize(index + 1);
+    std::swap(recent_[index], entry);
+    return serial_;
+  }
+
+  // Of the latest collective. It pairs only with calls that their ranks made in a signal handler too.
+  bool in_handler() const { return in_handler_; }
+
+  Ref python_in_handler(Arguments) { return boolean(in_handler_); }
+  Ref python_enter(Arguments arguments) { return number(enter(arguments[0], arguments[1], {}, is_true(arguments[2]))); }
+  Ref alert(Arguments) { return alert_ = true, Py_None; }
+  Ref continue_call(Arguments) { return continuing_ = true, Py_None; }
+  Ref count(Arguments) { return number(collectives_); }
+  Ref serial(Arguments) { return number(serial_); }
+  Ref has_captured(Arguments) { return boolean(has_captured_); }
+  Ref is_nested(Arguments) { return boolean(has_claim(PyThread_get_thread_ident())); }
+  Ref forget_turns(Arguments) { return claims_.clear(), Py_None; }
+
+  Ref entry(Arguments arguments) {
+    uint64 serial = to_unsigned(arguments[0]);
+    auto captured = captured_.find(serial);
+    bool is_recent = serial && serial <= serial_ && serial_ - serial < kDepth;
+    if (!is_recent && captured == captured_.end()) return Py_None;
+    Entry entry = is_recent ? recent_[(serial - 1) % kDepth] : captured->second;
+    Ref description = entry.description ? entry.description : tuple(number(entry.signature.high), number(entry.signature.low));
+    return tuple(number(entry.number), entry.transport, description, entry.site.to_python());
+  }
+
+ private:
+  static constexpr size_t kDepth = 2048;  // more calls than the driver lets a host enqueue ahead of its GPU
+  static constexpr size_t kMostCaptured = 1 << 16;
+
+  struct Entry {
+    uint64 serial, number;
+    Ref transport, description;
+    Signature signature;
+    Site site;
+  };
+
+  bool has_claim(unsigned long thread) const {
+    return std::any_of(claims_.begin(), claims_.end(), [&](const Claim* claim) { return claim->thread_ == thread; });
+  }
+
+  std::vector<Claim*> claims_;
+  std::vector<Entry> recent_;
+  std::unordered_map<uint64, Entry> captured_;  // a graph may replay them at any time
+  uint64 serial_ = 0, collectives_ = 0;
+  bool alert_ = false, continuing_ = false, has_captured_ = false, in_handler_ = false;
+};
+
+// A `Claim` as a context manager.
+class Turn : public Object<Turn> {
+ public:
+  Ref init(Arguments arguments) {
+    calls_ = arguments[0], resources_ = to_numbers(arguments[1]);
+    return Py_None;
+  }
+
+  Ref take(Arguments) { return claim_.emplace(Calls::of(calls_), resources_), Py_None; }
+  Ref give_back(Arguments) { return claim_.reset(), Py_None; }
+
+ private:
+  Ref calls_;
+  Resources resources_;
+  std::optional<Calls::Claim> claim_;
+};
+
+}  // namespace allsum::collectives

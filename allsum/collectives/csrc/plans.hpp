@@ -1,0 +1,404 @@
+// The path of every call on arrays: read their headers, find the plan, note the call, and launch. plan.py describes
+// what a plan holds, and makes one when none is found.
+#pragma once
+
+#include <memory>
+
+#include "collectives/csrc/calls.hpp"
+#include "collectives/csrc/parameters.hpp"
+#include "runtime/csrc/arrays.hpp"
+#include "runtime/csrc/cuda.hpp"
+
+namespace allsum::collectives {
+
+using runtime::Handle, runtime::Header, runtime::Key;
+
+// One array of a call, or None.
+struct Argument {
+  Argument() {}
+
+  Ref array;
+  Header header;
+  char* segment;  // of `Communicator.empty`, or null
+
+  bool is_absent() const { return array == Py_None; }
+};
+
+// `AnyLength` of plan.py.
+struct AnyLength {
+  uint64 least_bytes, most_bytes;
+  int64 splits, joins;
+  SignatureHead head;
+
+  explicit AnyLength(PyObject* python) {
+    least_bytes = to_unsigned(attribute(python, NAME("least_bytes")));
+    most_bytes = to_unsigned(attribute(python, NAME("most_bytes")));
+    splits = to_signed(attribute(python, NAME("splits"))), joins = to_signed(attribute(python, NAME("joins")));
+    Ref fields = attribute(python, NAME("signature_head"));
+    head = {to_unsigned(item(fields, 0)), int(to_signed(item(fields, 1)))};
+  }
+
+  int64 result_rows(const Header& x) const { return x.shape[0] / splits * joins; }
+
+  bool is_result_of(const Header& x, const Header& out) const {
+    return out.axes == x.axes && out.shape[0] == result_rows(x) && std::equal(x.shape + 1, x.shape + x.axes, out.shape + 1);
+  }
+};
+
+// `Kernel` of plan.py.
+struct Kernel {
+  std::vector<uint64> parameters;  // words, for their alignment
+  uint32 blocks;
+  std::vector<std::pair<size_t, size_t>> addresses;  // an offset in the parameters, and the argument whose address it takes
+  size_t place_at, extent_at, spans_at;
+  std::optional<Sizing> sizing;
+  void (*host_function)(const void*) = nullptr;
+  Ref launch, order, enqueue, withdraw;
+
+  explicit Kernel(PyObject* python) {
+    Ref packed = attribute(python, NAME("packed"));
+    Ref bytes = attribute(packed, NAME("parameters"));
+    parameters.resize(divide_up(to_bytes(bytes).size(), sizeof(uint64)));
+    std::memcpy(parameters.data(), to_bytes(bytes).data(), to_bytes(bytes).size());
+    blocks = to_unsigned(attribute(packed, NAME("blocks")));
+    for_items(attribute(packed, NAME("addresses")), [&](PyObject* pair) {
+      addresses.emplace_back(to_unsigned(item(pair, 0)), to_unsigned(item(pair, 1)));
+    });
+    place_at = to_unsigned(attribute(packed, NAME("place_at")));
+    extent_at = to_unsigned(attribute(packed, NAME("extent_at")));
+    spans_at = to_unsigned(attribute(packed, NAME("spans_at")));
+    if (Ref described = optional(packed, NAME("sizing"))) sizing.emplace(described);
+    if (Ref address = optional(python, NAME("host_function"))) host_function = reinterpret_cast<void (*)(const void*)>(to_pointer(address));
+    launch = optional(python, NAME("launch")), order = optional(python, NAME("order"));
+    enqueue = optional(python, NAME("enqueue")), withdraw = optional(python, NAME("withdraw"));
+  }
+};
+
+// `Plan` of plan.py.
+struct Plan {
+  Ref python, transport, description, current_stream, run, then, allocate;
+  Resources resources;
+  bool collective;
+  std::vector<int64> outputs;
+  std::vector<std::pair<size_t, Ref>> missing;  // an argument to allocate, and its shape
+  std::optional<Kernel> kernel;
+  std::optional<AnyLength> any_length;
+  uint64 grain_bytes = 0;  // of the lengths that its kernel was chosen for
+
+  explicit Plan(PyObject* described) : python(described) {
+    transport = attribute(python, NAME("transport")), description = optional(python, NAME("description"));
+    current_stream = optional(python, NAME("current_stream"));
+    run = optional(python, NAME("run")), then = optional(python, NAME("then")), allocate = optional(python, NAME("allocate"));
+    resources = to_numbers(attribute(python, NAME("resources")));
+    collective = is_true(attribute(python, NAME("collective")));
+    outputs = to_numbers(attribute(python, NAME("outputs")));
+    for_items(attribute(python, NAME("missing")), [&](PyObject* pair) { missing.emplace_back(to_unsigned(item(pair, 0)), item(pair, 1)); });
+    if (Ref each = optional(python, NAME("kernel"))) kernel.emplace(each);
+    if (Ref each = optional(python, NAME("any_length"))) any_length.emplace(each);
+  }
+};
+
+// One call, from its arguments to its launch.
+class Invocation {
+ public:
+  Invocation(Calls& calls, PyObject* stream, size_t count) : calls_(calls), stream_(stream), count_(count) {
+    if (count > std::size(few_)) many_ = std::make_unique<Argument[]>(count);
+  }
+
+  size_t size() const { return count_; }
+  Argument& operator[](size_t index) {
+    if (index >= count_) raise(PyExc_IndexError, "a plan names an array that its call lacks");
+    return (many_ ? many_.get() : few_)[index];
+  }
+
+  // Whether a plan for any length serves these arrays. If so, `signature_` is the call's.
+  bool fits(const Plan& plan) {
+    const AnyLength& rule = *plan.any_length;
+    const Header& x = (*this)[0].header;
+    uint64 bytes = x.contiguous_bytes();
+    if (bytes < rule.least_bytes || bytes > rule.most_bytes || x.shape[0] % rule.splits) return false;
+    if (!plan.kernel) return true;
+    if (plan.kernel->sizing->grain_bytes(bytes) != plan.grain_bytes) return false;
+    if (!plan.outputs.empty() && !rule.is_result_of(x, (*this)[1].header)) return false;
+    return (signature_ = rule.head.with(x.axes, x.shape, x.axes)).has_value();
+  }
+
+  Ref allocate(const Plan& plan, PyObject* shape) {
+    if (!plan.any_length) return call(plan.allocate, shape, stream_);
+    const Header& x = (*this)[0].header;
+    auto length = [&](size_t axis) { return number(axis ? x.shape[axis] : plan.any_length->result_rows(x)); };
+    return call(plan.allocate, tuple_of(x.axes, length), stream_);
+  }
+
+  void run(const Plan& plan) {
+    Ref handle = plan.current_stream ? stream_handle(plan) : Ref(Py_None);
+    bool capturing = plan.current_stream && runtime::is_capturing(to_pointer(handle));
+    {
+      Calls::Claim claim(calls_, plan.resources);
+      PyObject* description = signature_ ? nullptr : static_cast<PyObject*>(plan.description);
+      uint64 serial = 0;
+      if (plan.description) serial = calls_.enter(plan.transport, description, signature_.value_or(Signature{}), plan.collective, capturing);
+      plan.kernel ? launch(*plan.kernel, serial, handle, capturing) : void(call(plan.run, handle));
+    }
+    if (plan.then) call(plan.then, stream_, tuple_of(count_, [&](size_t i) { return (*this)[i].array; }));
+  }
+
+  Ref results(const Plan& plan) {
+    auto output = [&](size_t i) { return (*this)[plan.outputs[i]].array; };
+    return plan.outputs.empty() ? Ref(Py_None) : plan.outputs.size() == 1 ? output(0) : tuple_of(plan.outputs.size(), output);
+  }
+
+ private:
+  Ref stream_handle(const Plan& plan) const {
+    static PyObject* handle_of = imported("allsum.runtime.streams", NAME("handle_of")).release();
+    if (stream_ == Py_None) return call(plan.current_stream);
+    return PyLong_CheckExact(stream_) && to_signed(stream_) >= 0 ? Ref(stream_) : call(handle_of, stream_);
+  }
+
+  void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing) {
+    std::vector<uint64> words = kernel.parameters;
+    char* parameters = reinterpret_cast<char*>(words.data());
+    uint32 blocks = count_ ? fill(kernel, parameters) : kernel.blocks;
+    Place& place = *reinterpret_cast<Place*>(parameters + kernel.place_at);
+    place.serial = serial;
+    if (kernel.sizing) reinterpret_cast<Extent*>(parameters + kernel.extent_at)->signature.low |= calls_.in_handler();
+    auto has_failed = [&] { return __atomic_load_n(&place.status->failure, __ATOMIC_ACQUIRE) != kNone; };
+
+    if (kernel.host_function) {
+      without_gil([&] { return kernel.host_function(parameters), 0; });
+      if (has_failed()) raise_failure(kernel);
+    } else if (has_failed()) {
+      call_method(calls_.self(), NAME("check"));
+    } else if (kernel.launch && !capturing) {
+      runtime::StreamOrder::of(kernel.order).launch(runtime::Launch::of(kernel.launch), to_pointer(stream), blocks, parameters);
+    } else {
+      call(kernel.enqueue, number(blocks), bytes(parameters, words.size() * sizeof(uint64)), stream);
+    }
+  }
+
+  // Put this call's addresses and lengths in place of the plan's. Returns the number of blocks.
+  uint32 fill(const Kernel& kernel, char* parameters) {
+    for (auto [offset, index] : kernel.addresses) std::memcpy(parameters + offset, &(*this)[index].header.data, sizeof(char*));
+    if (!kernel.sizing) return kernel.blocks;
+    Extent& extent = *reinterpret_cast<Extent*>(parameters + kernel.extent_at);
+    extent.input_segment = {reinterpret_cast<uint64*>(operand(kernel, 0).segment)};
+    extent.output_segment = {reinterpret_cast<uint64*>(operand(kernel, 1).segment)};
+    if (!signature_) return kernel.blocks;
+    extent.signature = *signature_;
+    return kernel.sizing->fill((*this)[0].header.contiguous_bytes(), extent, reinterpret_cast<Span*>(parameters + kernel.spans_at));
+  }
+
+  Argument& operand(const Kernel& kernel, size_t position) { return (*this)[kernel.addresses.at(position).second]; }
+
+  // A signal handler's exception may be set already, and then stays the one to raise.
+  [[noreturn]] void raise_failure(const Kernel& kernel) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(at_boundary([&] {
+      if (kernel.withdraw) {
+        auto [low, high] = operand(kernel, 1).header.bounds();
+        call(kernel.withdraw, number(low), number(high));
+      }
+      return call_method(calls_.self(), NAME("check"));
+    }));
+    if (type) PyErr_Restore(type, error, traceback);
+    if (!PyErr_Occurred()) raise(PyExc_SystemError, "a kernel failed, and its communicator knows of no error");
+    throw Raised{};
+  }
+
+  Calls& calls_;
+  PyObject* stream_;
+  size_t count_;
+  Argument few_[2];
+  std::unique_ptr<Argument[]> many_;
+  std::optional<Signature> signature_;
+};
+
+// A plan on the addresses that it was made for.
+class FixedPlan : public Object<FixedPlan> {
+ public:
+  Ref init(Arguments arguments) {
+    calls_ = arguments[0], plan_.emplace(arguments[1]);
+    return Py_None;
+  }
+
+  Ref run(Arguments arguments) {
+    Invocation(Calls::of(calls_), arguments[0], 0).run(plan_.value());
+    return Py_None;
+  }
+
+ private:
+  Ref calls_;
+  std::optional<Plan> plan_;
+};
+
+class PlanCache : public Object<PlanCache> {
+ public:
+  Ref init(Arguments arguments) {
+    calls_ = arguments[0];
+    return Py_None;
+  }
+
+  Ref run(Arguments arguments) {
+    Invocation invocation(Calls::of(calls_), arguments[1], arguments.from(2).size);
+    std::shared_ptr<Plan> plan = prepare(arguments, invocation);
+    invocation.run(*plan);
+    return invocation.results(*plan);
+  }
+
+  Ref find(Arguments arguments) {
+    Invocation invocation(Calls::of(calls_), arguments[1], arguments.from(2).size);
+    std::shared_ptr<Plan> plan = prepare(arguments, invocation);
+    return tuple(plan->python, tuple_of(invocation.size(), [&](size_t i) { return invocation[i].array; }));
+  }
+
+  Ref set_segments(Arguments arguments) {
+    segments_.clear();
+    for_items(arguments[0], [&](PyObject* pair) { segments_.emplace_back(to_pointer<char>(item(pair, 0)), to_pointer<char>(item(pair, 1))); });
+    std::sort(segments_.begin(), segments_.end());
+    return Py_None;
+  }
+
+  Ref clear(Arguments = {}) {
+    auto dropped = std::exchange(plans_, {});  // dropping a plan may run Python, which must find the cache whole
+    PyDict_Clear(call_numbers_);
+    return Py_None;
+  }
+
+ private:
+  static constexpr size_t kMostPlans = 4096;
+
+  // How much of a call a plan depends on, beside its options and the kinds of its arrays.
+  enum Scope { kAnyLength, kLayouts, kAddresses, kScopes };
+
+  std::shared_ptr<Plan> prepare(Arguments arguments, Invocation& invocation) {
+    PyObject* call = arguments[0];
+    for (size_t i = 0; i < invocation.size(); ++i) invocation[i].array = arguments[2 + i];
+    for (size_t i = 0; i < invocation.size(); ++i) read(call, invocation, i);
+    for (;;) {
+      std::shared_ptr<Plan> plan = look_up(call, invocation);
+      if (!plan) plan = make(call, invocation);
+      if (plan->missing.empty()) return plan;
+      for (auto& [index, shape] : plan->missing) {
+        invocation[index].array = invocation.allocate(*plan, shape);
+        read(call, invocation, index);
+      }
+    }
+  }
+
+  void read(PyObject* call, Invocation& invocation, size_t index) {
+    Argument& argument = invocation[index];
+    argument.segment = nullptr;
+    if (argument.is_absent()) return;
+    if (index && argument.array == invocation[0].array) {
+      argument.header = invocation[0].header, argument.segment = invocation[0].segment;
+      return;
+    }
+    try {
+      runtime::Arrays::instance().read(argument.array, NAME("an array"), argument.header);
+    } catch (Raised) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
+      PyErr_Clear();  // the operation finds the same fault, and knows the array's name
+      for (size_t i = 0; i < invocation.size(); ++i) invocation[i].segment = nullptr;
+      describe(call, invocation);
+      runtime::Arrays::instance().read(argument.array, NAME("an array"), argument.header);
+    }
+    if (segments_.empty()) return;
+    auto [low, high] = argument.header.bounds();
+    auto after = std::upper_bound(segments_.begin(), segments_.end(), low, [](char* at, auto& segment) { return at < segment.first; });
+    if (after != segments_.begin() && high <= after[-1].second) argument.segment = after[-1].first;
+  }
+
+  Ref describe(PyObject* call, Invocation& invocation) {
+    Ref arrays = tuple_of(invocation.size(), [&](size_t i) { return invocation[i].array; });
+    Ref shared = tuple_of(invocation.size(), [&](size_t i) { return boolean(invocation[i].segment); });
+    return call_method(self(), NAME("make"), call, arrays, shared);
+  }
+
+  std::shared_ptr<Plan> look_up(PyObject* call, Invocation& invocation) {
+    PyObject* call_number = PyDict_GetItemWithError(call_numbers_, call);
+    if (!call_number) return PyErr_Clear(), nullptr;  // the operation refuses an unhashable option by name
+    Key key;
+    for (int scope = 0; scope < kScopes; ++scope) {
+      if (!write_key(Scope(scope), to_signed(call_number), invocation, key)) continue;
+      auto found = plans_.find(key.text());
+      if (found == plans_.end()) continue;
+      for (const auto& plan : found->second) {
+        if (scope != kAnyLength || invocation.fits(*plan)) return plan;
+      }
+    }
+    return nullptr;
+  }
+
+  std::shared_ptr<Plan> make(PyObject* call, Invocation& invocation) {
+    auto plan = std::make_shared<Plan>(describe(call, invocation));
+    if (plans_.size() >= kMostPlans) clear();
+    if (!PyDict_GetItemWithError(call_numbers_, call)) checked(PyDict_SetItem(call_numbers_, call, number(++last_call_number_)));
+    int64 call_number = to_signed(PyDict_GetItem(call_numbers_, call));
+    if (plan->any_length && plan->kernel) plan->grain_bytes = plan->kernel->sizing->grain_bytes(invocation[0].header.contiguous_bytes());
+    Key key;
+    if (!(plan->any_length && write_key(kAnyLength, call_number, invocation, key) && invocation.fits(*plan))) {
+      plan->any_length.reset();
+      write_key(plan->run ? kAddresses : kLayouts, call_number, invocation, key);
+    }
+    plans_[key.text()].push_back(plan);
+    return plan;
+  }
+
+  // Returns false if no plan of this scope can serve the call.
+  static bool write_key(Scope scope, int64 call_number, Invocation& invocation, Key& key) {
+    key.clear();
+    key.add(call_number * kScopes + scope);
+    if (scope == kAnyLength && invocation.size() != 2) return false;
+    for (size_t i = 0; i < invocation.size(); ++i) {
+      const Argument& argument = invocation[i];
+      if (argument.is_absent()) {
+        if (scope == kAnyLength && i == 0) return false;
+        key.add(int64(0));
+        continue;
+      }
+      const Header& header = argument.header;
+      if (scope == kAnyLength && !(header.axes && header.contiguous_bytes())) return false;
+      scope == kAnyLength ? header.add_kind(key) : header.add_layout(key);
+      int64 address = reinterpret_cast<int64>(header.data), alignment = (address | 16) & -(address | 16);
+      key.add(2 * (scope == kAddresses ? address : alignment) + (argument.segment != nullptr));
+    }
+    return scope == kAddresses || add_overlaps(invocation, key) || scope == kLayouts;
+  }
+
+  // Add where each array lies against the first one that its bounds meet. Returns whether all that meet start together.
+  static bool add_overlaps(Invocation& invocation, Key& key) {
+    struct Bounds {
+      char *low, *high;
+      size_t index;
+    };
+    Bounds few[2];
+    std::vector<Bounds> many(invocation.size() > 2 ? invocation.size() : 0);
+    Bounds *begin = many.empty() ? few : many.data(), *end = begin;
+    for (size_t i = 0; i < invocation.size(); ++i) {
+      if (invocation[i].is_absent()) continue;
+      auto [low, high] = invocation[i].header.bounds();
+      if (low < high) *end++ = {low, high, i};
+    }
+    std::sort(begin, end, [](const Bounds& a, const Bounds& b) { return std::tie(a.low, a.index) < std::tie(b.low, b.index); });
+    bool start_together = true;
+    for (Bounds *first = begin, *next = begin + 1; next < end; ++next) {
+      if (next->low >= first->high) {
+        first = next;
+        continue;
+      }
+      key.add(first->index), key.add(next->index), key.add(next->low - first->low);
+      start_together &= next->low == first->low;
+      first->high = std::max(first->high, next->high);
+    }
+    return start_together;
+  }
+
+  Ref calls_;
+  Ref call_numbers_ = own(PyDict_New());
+  int64 last_call_number_ = 0;
+  std::unordered_map<std::string, std::vector<std::shared_ptr<Plan>>> plans_;
+  std::vector<std::pair<char*, char*>> segments_;
+};
+
+}  // namespace allsum::collectives

@@ -1,0 +1,1 @@
+"""One failure policy for every transport: no wait is silent, and every error names the job's ranks at fault."""

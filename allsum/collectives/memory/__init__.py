@@ -1,0 +1,1 @@
+"""Memory that ranks share, on the GPU and on the host."""

@@ -1,0 +1,158 @@
+"""GPU memory that other processes can map. It is the communicator's own, so no framework's allocator matters."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from typing import Any
+
+from allsum.collectives.algorithms.device.workspace import round_up
+from allsum.collectives.memory.segments import Mapping
+from allsum.errors import AllsumError
+from allsum.runtime.arrays import Array
+from allsum.runtime.devices import Gpu, call, driver, gpu_attribute
+from allsum.runtime.libraries import import_cupy
+from allsum.runtime.ordering import new_stream
+
+# Thread ranks use each other's allocations where they are. A second mapping would only crowd the TLB.
+_of_this_process: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+def supports_descriptors(gpu: Gpu) -> bool:
+    needed = ("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
+    return all(gpu_attribute(gpu.index, name) for name in needed)
+
+
+class GpuMemory:
+    """Allocations are passed as descriptors, which keep them alive when their owner dies, or else as IPC handles."""
+
+    def __init__(self, gpu: Gpu, use_descriptors: bool, among_threads: bool) -> None:
+        self._gpu, self.use_descriptors, self._among_threads = gpu, use_descriptors, among_threads
+        self.can_withdraw = use_descriptors or among_threads
+        with gpu.current():
+            self._stream = new_stream()
+
+    def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        with self._gpu.current():
+            mapping, ticket, descriptor = self._create(nbytes) if self.use_descriptors else self._create_classic(nbytes)
+        _of_this_process[mapping.address] = mapping
+        return mapping, mapping.address if self._among_threads else ticket, descriptor
+
+    def attach(self, ticket: Any, descriptor: int | None) -> Mapping:
+        if self._among_threads:
+            return _of_this_process[ticket]
+        with self._gpu.current():
+            if self.use_descriptors:
+                return self._adopt(call("cuMemImportFromShareableHandle", descriptor, self._handle_type), ticket)
+            nbytes, handle = ticket[0], driver().CUipcMemHandle()
+            ctypes.memmove(handle.getPtr(), ticket[1], len(ticket[1]))
+            flags = driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            address = int(call("cuIpcOpenMemHandle", handle, flags))
+            return self._mapping(address, nbytes, ("cuIpcCloseMemHandle", address))
+
+    def write(self, address: int, data: bytes) -> None:
+        self._now("cuMemcpyHtoDAsync", address, data, len(data))
+
+    def withdraw(self, mapping: Mapping, start: int, stop: int) -> None:
+        """An allocation moves whole, while the GPU is idle."""
+        with self._gpu.current():
+            call("cuCtxSynchronize")
+            if self._among_threads:
+                # They use our own addresses. But our kernel has now taken its note back, so this outlasts all of
+                # theirs that saw it.
+                return call("cuCtxSynchronize")
+            handle = call("cuMemCreate", mapping.nbytes, self._properties(), 0)
+            try:
+                pages = self._map(handle, mapping.nbytes)
+                self.copy(pages.address, mapping.address, mapping.nbytes)
+                call("cuMemUnmap", mapping.address, mapping.nbytes)
+                self._map_at(mapping.address, mapping.nbytes, handle)
+            finally:
+                call("cuMemRelease", handle)
+
+    def read(self, address: int, nbytes: int) -> bytes:
+        data = bytearray(nbytes)
+        self._now("cuMemcpyDtoHAsync", data, address, nbytes)
+        return bytes(data)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._now("cuMemcpyDtoDAsync", target, source, nbytes)
+
+    def zero(self, mapping: Mapping) -> None:
+        self._now("cuMemsetD8Async", mapping.address, 0, mapping.nbytes)
+
+    def array(self, address: int, nbytes: int, owner: object) -> Array:
+        cupy = import_cupy()
+        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self._gpu.index)
+        return cupy.ndarray((nbytes,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
+
+    def close(self) -> None:
+        call("cuStreamDestroy", self._stream)
+
+    def _now(self, function: str, *arguments: Any) -> None:
+        with self._gpu.current():
+            call(function, *arguments, self._stream)
+            call("cuStreamSynchronize", self._stream)
+
+    @property
+    def _handle_type(self) -> Any:
+        return driver().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+    def _locate(self, description: Any) -> Any:
+        description.location.type = driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        description.location.id = self._gpu.index
+        return description
+
+    def _properties(self) -> Any:
+        properties = self._locate(driver().CUmemAllocationProp())
+        properties.type = driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = self._handle_type
+        return properties
+
+    def _create(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        properties = self._properties()
+        recommended = driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        nbytes = round_up(nbytes, call("cuMemGetAllocationGranularity", properties, recommended))
+        handle = call("cuMemCreate", nbytes, properties, 0)
+        if self._among_threads:
+            return self._adopt(handle, nbytes), nbytes, None
+        descriptor = int(call("cuMemExportToShareableHandle", handle, self._handle_type, 0))
+        os.set_inheritable(descriptor, False)
+        return self._adopt(handle, nbytes), nbytes, descriptor
+
+    def _adopt(self, handle: Any, nbytes: int) -> Mapping:
+        try:
+            return self._map(handle, nbytes)
+        finally:
+            call("cuMemRelease", handle)  # the mapping keeps the memory
+
+    def _map(self, handle: Any, nbytes: int) -> Mapping:
+        address = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
+        mapping = self._mapping(address, nbytes, ("cuMemUnmap", address, nbytes), ("cuMemAddressFree", address, nbytes))
+        self._map_at(address, nbytes, handle)
+        return mapping
+
+    def _map_at(self, address: int, nbytes: int, handle: Any) -> None:
+        call("cuMemMap", address, nbytes, 0, handle, 0)
+        access = self._locate(driver().CUmemAccessDesc())
+        access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        call("cuMemSetAccess", address, nbytes, [access], 1)
+
+    def _create_classic(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        nbytes = round_up(nbytes, 2 << 20)  # a handle exposes the whole page that holds a smaller allocation
+        address = int(call("cuMemAlloc", nbytes))
+        mapping = self._mapping(address, nbytes, ("cuMemFree", address))
+        handle = call("cuIpcGetMemHandle", address)
+        return mapping, (nbytes, ctypes.string_at(handle.getPtr(), 64)), None
+
+    def _mapping(self, address: int, nbytes: int, *undo: tuple[Any, ...]) -> Mapping:
+        return Mapping(address, nbytes, functools.partial(_release, self._gpu, undo))
+
+
+def _release(gpu: Gpu, undo: tuple[tuple[Any, ...], ...]) -> None:
+    with gpu.current():
+        # Unmapping does not wait for the kernels that use the memory. A broken context has reported itself already.
+        for function, *arguments in (("cuCtxSynchronize",), *undo):
+            with contextlib.suppress(AllsumError):
+                call(function, *arguments)

@@ -1,0 +1,1 @@
+"""The libraries that move bytes on the host for allsum."""

@@ -1,0 +1,1 @@
+"""A module for each operation: its checks, its signature, and how its plan is built."""

@@ -1,0 +1,110 @@
+"""The compiled call path. Its source is in runtime/csrc and collectives/csrc. Each class is made to be derived from."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+AXES_BITS: int
+LENGTH_BITS: int
+
+def view(array: Any, name: str, /) -> tuple[int, Any]:
+    """The address and the interned `Layout` of `array`, which errors call `name`."""
+
+def set_describer(describe: Callable[[Any, str], tuple[int, Any]], /) -> None:
+    """`describe` views the arrays that the call path has not learnt to read."""
+
+def learn(array: Any, library: Any, dtype: Any, /) -> None:
+    """From now on, read arrays of exactly this type and this dtype without the describer."""
+
+def is_capturing(stream: int, /) -> bool:
+    """Whether work on `stream` goes into a CUDA graph."""
+
+def join_streams(context: int, waiter: int, awaited: int, event: int, /) -> None:
+    """Make later work on `waiter` follow all that is now on `awaited`."""
+
+def encode_signature(head: int, head_bits: int, axes: int, numbers: tuple[int, ...], /) -> tuple[int, int] | None:
+    """A signature's high and low words, or None if the numbers do not fit."""
+
+def pack_place(workspaces: tuple[int, ...], rank: int, channels: int, status: int, halted: int, /) -> bytes: ...
+def pack_extent(sizing: Any, input_bytes: int, signature: tuple[int, int], /) -> tuple[int, bytes, bytes]:
+    """The number of blocks, the `Extent`, and the spans."""
+
+def pack_message(
+    windows: Any, signature: tuple[int, int], nbytes: int, peer: int, sending: bool, after: int, /
+) -> bytes: ...
+def caller() -> tuple[CodeType, int] | None:
+    """The code and the instruction of the user that this thread is running for."""
+
+def attach_clock(status: int, /) -> None:
+    """Keep the time in the `Status` at this address, until it is detached."""
+
+def detach_clock(status: int, /) -> None: ...
+
+class Launch:
+    def __init__(
+        self,
+        what: str,
+        context: int,
+        function: int,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        shared_bytes: int,
+        attributes: bytes,
+        pack: Callable[..., bytes],
+        /,
+    ) -> None: ...
+    def __call__(self, stream: int, /, *fields: Any) -> None: ...
+    def packed(self, blocks: int, parameters: bytes, stream: int, /) -> None:
+        """For a kernel whose one field is bytes, with another number of blocks."""
+
+class StreamOrder:
+    """A subclass has `capture(stream, launch)`, which takes the place of `run` while the stream is captured."""
+
+    def __init__(self, context: int, event: int, /) -> None: ...
+    def run(self, stream: int, launch: Callable[[int], object], /) -> None:
+        """Call `launch`, whose work on `stream` then follows all earlier calls and replays."""
+
+class Calls:
+    """A subclass has `admit(collective)`, `check()` and `refuse_nested()`."""
+
+    def enter(self, transport: str, description: object, collective: bool, /) -> int:
+        """Note a call, and return its serial."""
+    def alert(self) -> None:
+        """From now on, each call first asks `admit`."""
+    def continue_call(self) -> None:
+        """The next collective is part of the same call of the user, and takes no number of its own."""
+    def count(self) -> int:
+        """How many collectives the user has called."""
+    def serial(self) -> int:
+        """Of the latest call of any kind."""
+    def entry(self, serial: int, /) -> tuple[int, str, Any, tuple[CodeType, int] | None] | None:
+        """A call's number, its transport, its description or else its signature's words, and where it was made."""
+    def in_handler(self) -> bool:
+        """Whether the latest collective was made in a signal handler."""
+    def has_captured(self) -> bool: ...
+    def is_nested(self) -> bool:
+        """Whether this thread is in a call."""
+    def forget_turns(self) -> None: ...
+
+class Turn:
+    """Waits until no other thread uses these resources of the communicator. No resources means all."""
+
+    def __init__(self, calls: Calls, resources: tuple[int, ...], /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class FixedPlan:
+    def __init__(self, calls: Calls, plan: Any, /) -> None: ...
+    def run(self, stream: Any, /) -> None: ...
+
+class PlanCache:
+    """A subclass has `make(call, arrays, shared)`, which returns a `Plan`."""
+
+    def __init__(self, calls: Calls, /) -> None: ...
+    def run(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> Any:
+        """Make the call, and return its outputs: None, one array, or a tuple."""
+    def find(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The plan, and the arrays with the missing outputs allocated."""
+    def set_segments(self, bounds: tuple[tuple[int, int], ...], /) -> None:
+        """Say where the arrays lie that peers can address."""
+    def clear(self) -> None: ...

@@ -1,0 +1,241 @@
+// Read an array's header without running Python. What is new or unusual goes to arrays.py, which knows the rules,
+// says what is wrong, and tells this file which types and dtypes it may read by itself from then on.
+#pragma once
+
+#include "runtime/csrc/python.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
+#include <unordered_map>
+
+namespace allsum::runtime {
+
+using namespace python;
+
+// Words that say all about a call but its addresses.
+class Key {
+ public:
+  Key() { text_.reserve(kUsualBytes); }
+  void add(int64 word) { text_.append(reinterpret_cast<const char*>(&word), sizeof word); }
+  void add(const void* identity) { add(reinterpret_cast<int64>(identity)); }
+  void clear() { text_.clear(); }
+  const std::string& text() const { return text_; }
+
+ private:
+  static constexpr size_t kUsualBytes = 256;
+  std::string text_;
+};
+
+struct Header {
+  static constexpr int kMostAxes = 64;
+
+  Header() {}  // leaves the axes unset
+
+  char* data;
+  PyObject *library, *dtype;  // for their identities; both live for ever
+  int64 itemsize;
+  int gpu;  // -1 on the host
+  bool writable;
+  int axes;
+  int64 shape[kMostAxes], byte_strides[kMostAxes];
+
+  void add_kind(Key& key) const {
+    key.add(library), key.add(dtype), key.add(2 * gpu + writable);
+  }
+
+  void add_layout(Key& key) const {
+    add_kind(key), key.add(axes);
+    for (int axis = 0; axis < axes; ++axis) key.add(shape[axis]), key.add(byte_strides[axis]);
+  }
+
+  // 0 if it is empty or not contiguous.
+  uint64 contiguous_bytes() const {
+    int64 bytes = itemsize;
+    for (int axis = axes - 1; axis >= 0; bytes *= shape[axis--]) {
+      if (shape[axis] != 1 && byte_strides[axis] != bytes) return 0;
+    }
+    return bytes;
+  }
+
+  // The addresses that it lies between.
+  std::pair<char*, char*> bounds() const {
+    char *low = data, *high = data + itemsize;
+    for (int axis = 0; axis < axes; ++axis) {
+      if (!shape[axis]) return {data, data};
+      (byte_strides[axis] < 0 ? low : high) += (shape[axis] - 1) * byte_strides[axis];
+    }
+    return {low, high};
+  }
+};
+
+// The start of the table in a type's `__dlpack_c_exchange_api__`, and the tensor that it fills, in DLPack 1.
+struct DLPackTensor {
+  char* data;
+  int32 device_type, device_id, axes;
+  uint8 dtype_code, dtype_bits;
+  uint16 dtype_lanes;
+  int64 *shape, *strides;
+  uint64 byte_offset;
+};
+
+struct DLPackExchange {
+  uint32 major_version, minor_version;
+  void *older_table, *allocator, *to_managed, *from_managed;
+  int (*to_tensor)(PyObject*, DLPackTensor*);
+};
+
+class Arrays {
+ public:
+  static Arrays& instance() {
+    static Arrays* arrays = new Arrays;  // never destroyed, since Python is gone by then
+    return *arrays;
+  }
+
+  // Returns the layout that Python made, if it had to be asked.
+  Ref read(PyObject* array, PyObject* name, Header& header) {
+    if (read_by_itself(array, header)) return {};
+    Ref view = call(describe_, array, name), layout = item(view, 1);
+    header.data = to_pointer<char>(item(view, 0));
+    header.library = attribute(layout, NAME("library"));
+    header.dtype = attribute(layout, NAME("dtype"));
+    header.itemsize = to_signed(attribute(header.dtype, NAME("itemsize")));
+    Ref gpu = optional(layout, NAME("gpu"));
+    header.gpu = gpu ? to_signed(gpu) : -1;
+    header.writable = is_true(attribute(layout, NAME("writable")));
+    read_axes(attribute(layout, NAME("shape")), attribute(layout, NAME("byte_strides")), header);
+    return layout;
+  }
+
+  static Ref view(Arguments arguments) {
+    Arrays& arrays = instance();
+    Header header;
+    Ref described = arrays.read(arguments[0], arguments[1], header);
+    Key key;
+    header.add_layout(key);
+    auto found = arrays.layouts_.find(key.text());
+    if (found == arrays.layouts_.end()) {
+      if (!described) described = item(call(arrays.describe_, arguments[0], arguments[1]), 1);
+      if (arrays.layouts_.size() >= kMostLayouts) arrays.layouts_.clear();
+      found = arrays.layouts_.emplace(key.text(), described).first;
+    }
+    Ref layout = found->second;
+    return tuple(number(header.data), layout);
+  }
+
+  static Ref set_describer(Arguments arguments) {
+    instance().describe_ = arguments[0];
+    return Py_None;
+  }
+
+  static Ref learn(Arguments arguments) {
+    Arrays& arrays = instance();
+    PyObject *array = arguments[0], *library = arguments[1], *dtype = arguments[2];
+    Ref known = tuple(dtype, attribute(dtype, NAME("itemsize")));
+    checked(PyDict_SetItem(arrays.dtypes_, attribute(array, NAME("dtype")), known));
+    if (!arrays.reader_for(array)) arrays.readers_.push_back(new_reader(array, library));
+    return Py_None;
+  }
+
+ private:
+  static constexpr size_t kMostLayouts = 1 << 14;  // bounds the memory of programs whose shapes never repeat
+
+  struct Reader {
+    Ref type, library;
+    bool (*read)(const Reader&, PyObject* array, Header&);
+    const DLPackExchange* exchange;
+    Ref is_grad_enabled;
+  };
+
+  Arrays() { readers_.reserve(8); }  // more than arrays.py names, so that none ever moves
+
+  const Reader* reader_for(PyObject* array) const {
+    for (const Reader& reader : readers_) {
+      if (reader.type == reinterpret_cast<PyObject*>(Py_TYPE(array))) return &reader;
+    }
+    return nullptr;
+  }
+
+  static Reader new_reader(PyObject* array, PyObject* library) {
+    Reader reader = {reinterpret_cast<PyObject*>(Py_TYPE(array)), library};
+    Ref name = attribute(library, NAME("name"));
+    if (!PyUnicode_CompareWithASCIIString(name, "PyTorch")) {
+      Ref capsule = attribute(reader.type, NAME("__dlpack_c_exchange_api__"));
+      reader.exchange = static_cast<DLPackExchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+      if (!reader.exchange) throw Raised{};
+      reader.is_grad_enabled = imported("torch", NAME("is_grad_enabled"));
+      reader.read = read_torch;
+    } else {
+      reader.read = PyUnicode_CompareWithASCIIString(name, "CuPy") ? read_numpy : read_cupy;
+    }
+    return reader;
+  }
+
+  bool read_by_itself(PyObject* array, Header& header) const {
+    const Reader* reader = reader_for(array);
+    if (!reader) return false;
+    bool is_numpy = reader->read == read_numpy;
+    Ref theirs = is_numpy ? Ref(reinterpret_cast<PyObject*>(PyArray_DESCR(as_numpy(array)))) : attribute(array, NAME("dtype"));
+    PyObject* known = PyDict_GetItem(dtypes_, theirs);
+    if (!known) return false;
+    header.library = reader->library, header.dtype = item(known, 0), header.itemsize = to_signed(item(known, 1));
+    return reader->read(*reader, array, header);
+  }
+
+  static PyArrayObject* as_numpy(PyObject* array) { return reinterpret_cast<PyArrayObject*>(array); }
+
+  static bool read_numpy(const Reader&, PyObject* object, Header& header) {
+    PyArrayObject* array = as_numpy(object);
+    header.data = PyArray_BYTES(array), header.gpu = -1, header.axes = PyArray_NDIM(array);
+    header.writable = PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE;
+    for (int axis = 0; axis < header.axes; ++axis) {
+      header.shape[axis] = PyArray_DIM(array, axis), header.byte_strides[axis] = PyArray_STRIDE(array, axis);
+    }
+    return true;
+  }
+
+  static bool read_cupy(const Reader&, PyObject* array, Header& header) {
+    Ref memory = attribute(array, NAME("data"));
+    header.data = to_pointer<char>(attribute(memory, NAME("ptr")));
+    header.gpu = to_signed(attribute(memory, NAME("device_id"))), header.writable = true;
+    read_axes(attribute(array, NAME("shape")), attribute(array, NAME("strides")), header);
+    return true;
+  }
+
+  static bool read_torch(const Reader& reader, PyObject* array, Header& header) {
+    constexpr int32 kCpu = 1, kCuda = 2, kComplex = 5;
+    if (reader.exchange->major_version != 1 || !reader.exchange->to_tensor) return false;
+    // DLPack knows nothing of these three, which say that the bytes are not all there is to the tensor.
+    if (is_true(attribute(array, NAME("requires_grad"))) && is_true(call(reader.is_grad_enabled))) return false;
+    if (is_true(call_method(array, NAME("is_neg")))) return false;
+    DLPackTensor tensor;
+    if (reader.exchange->to_tensor(array, &tensor)) return PyErr_Clear(), false;
+    if ((tensor.device_type != kCpu && tensor.device_type != kCuda) || tensor.axes > Header::kMostAxes) return false;
+
+    header.data = tensor.data + tensor.byte_offset, header.axes = tensor.axes, header.writable = true;
+    header.gpu = tensor.device_type == kCuda ? tensor.device_id : -1;
+    for (int axis = 0; axis < tensor.axes; ++axis) {
+      header.shape[axis] = tensor.shape[axis], header.byte_strides[axis] = tensor.strides[axis] * header.itemsize;
+    }
+    if (tensor.dtype_code == kComplex && is_true(call_method(array, NAME("is_conj")))) return false;
+    // A tensor with no memory gives its offset for an address. Real memory seldom lies so low.
+    int64 address = reinterpret_cast<int64>(header.data);
+    if (address >> 40) return true;
+    return address && address != to_signed(call_method(array, NAME("storage_offset"))) * header.itemsize;
+  }
+
+  static void read_axes(PyObject* shape, PyObject* byte_strides, Header& header) {
+    header.axes = checked(PyTuple_Size(shape));
+    if (header.axes > Header::kMostAxes) raise(PyExc_ValueError, "an array has more than 64 axes, which is the limit");
+    for (int axis = 0; axis < header.axes; ++axis) {
+      header.shape[axis] = to_signed(item(shape, axis)), header.byte_strides[axis] = to_signed(item(byte_strides, axis));
+    }
+  }
+
+  Ref describe_;
+  Ref dtypes_ = own(PyDict_New());  // from a library's own to ours and its size
+  std::vector<Reader> readers_;
+  std::unordered_map<std::string, Ref> layouts_;
+};
+
+}  // namespace allsum::runtime

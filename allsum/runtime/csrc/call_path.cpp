@@ -1,0 +1,59 @@
+// The compiled call path: what every call does on the host. call_path.pyi documents what Python sees of it.
+#include "collectives/csrc/clock.hpp"
+#include "collectives/csrc/plans.hpp"
+
+using namespace allsum::collectives;
+using namespace allsum::runtime;
+
+static PyMethodDef functions[] = {
+    function<Arrays::view>("view"),
+    function<Arrays::set_describer>("set_describer"),
+    function<Arrays::learn>("learn"),
+    function<stream_is_capturing>("is_capturing"),
+    function<join_streams>("join_streams"),
+    function<encode_signature>("encode_signature"),
+    function<pack_place>("pack_place"),
+    function<pack_extent>("pack_extent"),
+    function<pack_message>("pack_message"),
+    function<Site::caller>("caller"),
+    function<Clock::attach>("attach_clock"),
+    function<Clock::detach>("detach_clock"),
+    {},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "allsum.runtime.call_path", nullptr, -1, functions};
+
+PyMODINIT_FUNC PyInit_call_path() {
+  return at_boundary([] {
+    Ref module = own(PyModule_Create(&definition));
+    checked(PyModule_AddIntConstant(module, "AXES_BITS", kAxesBits));
+    checked(PyModule_AddIntConstant(module, "LENGTH_BITS", kLengthBits));
+    Launch::define(module, "allsum.runtime.call_path.Launch",
+                   {Launch::method<&Launch::with_fields>("__call__"), Launch::method<&Launch::packed>("packed")});
+    StreamOrder::define(module, "allsum.runtime.call_path.StreamOrder", {StreamOrder::method<&StreamOrder::run>("run")});
+    Calls::define(module, "allsum.runtime.call_path.Calls",
+                  {
+                      Calls::method<&Calls::python_enter>("enter"),
+                      Calls::method<&Calls::python_in_handler>("in_handler"),
+                      Calls::method<&Calls::alert>("alert"),
+                      Calls::method<&Calls::continue_call>("continue_call"),
+                      Calls::method<&Calls::count>("count"),
+                      Calls::method<&Calls::serial>("serial"),
+                      Calls::method<&Calls::entry>("entry"),
+                      Calls::method<&Calls::has_captured>("has_captured"),
+                      Calls::method<&Calls::is_nested>("is_nested"),
+                      Calls::method<&Calls::forget_turns>("forget_turns"),
+                  });
+    Turn::define(module, "allsum.runtime.call_path.Turn",
+                 {Turn::method<&Turn::take>("__enter__"), Turn::method<&Turn::give_back>("__exit__")});
+    FixedPlan::define(module, "allsum.runtime.call_path.FixedPlan", {FixedPlan::method<&FixedPlan::run>("run")});
+    PlanCache::define(module, "allsum.runtime.call_path.PlanCache",
+                      {
+                          PlanCache::method<&PlanCache::run>("run"),
+                          PlanCache::method<&PlanCache::find>("find"),
+                          PlanCache::method<&PlanCache::set_segments>("set_segments"),
+                          PlanCache::method<&PlanCache::clear>("clear"),
+                      });
+    return module;
+  });
+}

@@ -1,0 +1,156 @@
+// Launch kernels and order streams. The driver is found at run time, so building this needs no CUDA.
+#pragma once
+
+#include <dlfcn.h>
+
+#include "runtime/csrc/python.hpp"
+
+namespace allsum::runtime {
+
+using namespace python;
+
+using Handle = void*;  // of a context, function, stream or event
+
+// CUlaunchConfig.
+struct LaunchConfig {
+  uint32 grid[3], block[3], shared_bytes;
+  Handle stream;
+  const void* attributes;
+  uint32 attribute_count;
+};
+
+struct Driver {
+  int (*get_context)(Handle*);
+  int (*push_context)(Handle);
+  int (*pop_context)(Handle*);
+  int (*launch)(const LaunchConfig*, Handle, void**, void**);
+  int (*capture_status)(Handle, int*);
+  int (*wait_event)(Handle, Handle, uint32);
+  int (*record_event)(Handle, Handle);
+
+  // Python has started the driver before it has any handle to pass.
+  static const Driver& instance() {
+    static const Driver driver = [] {
+      Driver driver;
+      void* library = dlopen("libcuda.so.1", RTLD_NOW);
+      if (!library) raise(PyExc_OSError, dlerror());
+      auto find = [&](auto& function, const char* symbol) { *reinterpret_cast<void**>(&function) = dlsym(library, symbol); };
+      find(driver.get_context, "cuCtxGetCurrent");
+      find(driver.push_context, "cuCtxPushCurrent_v2");
+      find(driver.pop_context, "cuCtxPopCurrent_v2");
+      find(driver.launch, "cuLaunchKernelEx");
+      find(driver.capture_status, "cuStreamIsCapturing");
+      find(driver.wait_event, "cuStreamWaitEvent");
+      find(driver.record_event, "cuEventRecord");
+      return driver;
+    }();
+    return driver;
+  }
+};
+
+// Run `work(driver)` in a GPU's context, and raise if it returns an error. A full queue makes the driver block, so the
+// GIL is released.
+template <class Work> void on_gpu(Handle context, PyObject* what, Work work) {
+  const Driver& driver = Driver::instance();
+  int status = without_gil([&] {
+    Handle current = nullptr;
+    driver.get_context(&current);
+    if (current == context) return work(driver);
+    driver.push_context(context);
+    int status = work(driver);
+    driver.pop_context(&current);
+    return status;
+  });
+  if (status) call(imported("allsum.runtime.devices", NAME("raise_failure")), what, number(status));
+}
+
+inline bool is_capturing(Handle stream) {
+  int status = 0;
+  return stream && !Driver::instance().capture_status(stream, &status) && status;
+}
+
+inline Ref stream_is_capturing(Arguments arguments) { return boolean(is_capturing(to_pointer(arguments[0]))); }
+
+inline Ref join_streams(Arguments arguments) {
+  Handle waiter = to_pointer(arguments[1]), awaited = to_pointer(arguments[2]), event = to_pointer(arguments[3]);
+  on_gpu(to_pointer(arguments[0]), NAME("joining two streams"), [&](const Driver& driver) {
+    int status = driver.record_event(event, awaited);
+    return status ? status : driver.wait_event(waiter, event, 0);
+  });
+  return Py_None;
+}
+
+class Launch : public Object<Launch> {
+ public:
+  Ref init(Arguments arguments) {
+    constexpr size_t kAttributeBytes = 72;
+    what_ = arguments[0], context_ = to_pointer(arguments[1]), function_ = to_pointer(arguments[2]);
+    for (int axis = 0; axis < 3; ++axis) {
+      config_.grid[axis] = to_unsigned(item(arguments[3], axis)), config_.block[axis] = to_unsigned(item(arguments[4], axis));
+    }
+    config_.shared_bytes = to_unsigned(arguments[5]);
+    attributes_ = arguments[6];
+    config_.attributes = to_bytes(attributes_).data(), config_.attribute_count = to_bytes(attributes_).size() / kAttributeBytes;
+    pack_ = arguments[7];
+    return Py_None;
+  }
+
+  int start(const Driver& driver, Handle stream, uint32 blocks, const void* parameters) const {
+    LaunchConfig config = config_;
+    config.stream = stream, config.grid[0] = blocks;
+    return driver.launch(&config, function_, const_cast<void**>(&parameters), nullptr);
+  }
+
+  PyObject* what() const { return what_; }
+
+  Ref with_fields(Arguments arguments) {
+    Handle stream = to_pointer(arguments[0]);
+    Ref fields = tuple_of(arguments.size - 1, [&](size_t i) { return arguments[i + 1]; });
+    return run(stream, config_.grid[0], own(PyObject_CallObject(pack_, fields)));
+  }
+
+  Ref packed(Arguments arguments) { return run(to_pointer(arguments[2]), to_unsigned(arguments[0]), call(pack_, arguments[1])); }
+
+ private:
+  Ref run(Handle stream, uint32 blocks, PyObject* parameters) const {
+    const char* data = to_bytes(parameters).data();
+    on_gpu(context_, what_, [&](const Driver& driver) { return start(driver, stream, blocks, data); });
+    return Py_None;
+  }
+
+  Ref what_, attributes_, pack_;
+  Handle context_, function_;
+  LaunchConfig config_;
+};
+
+// One event follows a communicator's latest call. Each call waits for it first and records it last. ordering.py does
+// the same for a graph.
+class StreamOrder : public Object<StreamOrder> {
+ public:
+  Ref init(Arguments arguments) {
+    context_ = to_pointer(arguments[0]), event_ = to_pointer(arguments[1]);
+    return Py_None;
+  }
+
+  void launch(const Launch& launch, Handle stream, uint32 blocks, const void* parameters) const {
+    on_gpu(context_, launch.what(), [&](const Driver& driver) {
+      int status = driver.wait_event(stream, event_, 0);
+      if (!status) status = launch.start(driver, stream, blocks, parameters);
+      return status ? status : driver.record_event(event_, stream);
+    });
+  }
+
+  Ref run(Arguments arguments) {
+    Handle stream = to_pointer(arguments[0]);
+    if (is_capturing(stream)) return call_method(self(), NAME("capture"), arguments[0], arguments[1]);
+    on_gpu(context_, NAME("cuStreamWaitEvent"), [&](const Driver& driver) { return driver.wait_event(stream, event_, 0); });
+    call(arguments[1], arguments[0]);
+    on_gpu(context_, NAME("cuEventRecord"), [&](const Driver& driver) { return driver.record_event(event_, stream); });
+    return Py_None;
+  }
+
+ private:
+  Handle context_, event_;
+};
+
+}  // namespace allsum::runtime

@@ -1,0 +1,143 @@
+"""Keep one communicator's GPU calls in the order of the host, whatever their streams and graphs, and wait for them."""
+
+import collections
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from allsum.runtime import call_path
+from allsum.runtime.devices import Gpu, call, driver, driver_library, raise_failure
+
+_SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
+_NOT_READY, _RELAXED_CAPTURE, _WAIT_EXTERNAL = 600, 2, 1  # of CUresult, CUstreamCaptureMode and CUevent_wait_flags
+_MOST_CAPTURES = 64  # nothing tells when a capture ends, so the oldest are taken to have
+
+
+def new_event() -> int:
+    return int(call("cuEventCreate", driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def new_stream() -> int:
+    """A stream of the current GPU that does not synchronize with the default one."""
+    return int(call("cuStreamCreate", driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def join(gpu: Gpu, waiter: int, awaited: int, event: int) -> None:
+    """Make later work on `waiter` follow all that is now on `awaited`."""
+    call_path.join_streams(int(gpu.context), waiter, awaited, event)
+
+
+def _call_by_symbol(symbol: str, *arguments: Any) -> None:
+    """For the functions whose arguments differ between the bindings of CUDA 12 and 13."""
+    if status := getattr(driver_library(), symbol)(*arguments):
+        raise_failure(symbol, status)
+
+
+class _Capture:
+    """The calls in one graph. They follow a node that waits for the event, and precede one that records it.
+
+    A pair of nodes around each call would keep consecutive kernels from overlapping.
+    """
+
+    def __init__(self, graph: c_void_p, event: c_void_p, stream: int) -> None:
+        self._graph, self._record, self._stream = graph, c_void_p(), stream
+        self._tail: Any = ()  # the nodes that end the last call
+        _call_by_symbol("cuStreamWaitEvent", c_void_p(stream), event, _WAIT_EXTERNAL)
+        _call_by_symbol("cuGraphAddEventRecordNode", byref(self._record), graph, None, c_size_t(0), event)
+
+    def run(self, stream: int, launch: Callable[[int], object]) -> None:
+        if stream != self._stream:
+            tail = self._tail, c_size_t(len(self._tail))
+            _call_by_symbol("cuStreamUpdateCaptureDependencies", c_void_p(stream), *tail, 0)
+        launch(stream)
+        self._link_tail("cuGraphRemoveDependencies")
+        self._stream, self._tail = stream, _capture_info(stream)[2]
+        self._link_tail("cuGraphAddDependencies")
+
+    def _link_tail(self, symbol: str) -> None:
+        for node in self._tail:
+            _call_by_symbol(symbol, self._graph, byref(c_void_p(node)), byref(self._record), c_size_t(1))
+
+
+def _capture_info(stream: int) -> tuple[int, c_void_p, Any]:
+    """The capture's id, its graph, and the nodes that the stream's next work will follow."""
+    status, number, graph, nodes, count = c_int(), c_uint64(), c_void_p(), ctypes.POINTER(c_void_p)(), c_size_t()
+    _call_by_symbol("cuStreamGetCaptureInfo_v2", c_void_p(stream), *map(byref, (status, number, graph, nodes, count)))
+    return number.value, graph, (c_void_p * count.value)(*nodes[: count.value])
+
+
+class StreamOrder(call_path.StreamOrder):
+    """One event follows the latest call. Each eager call and each graph waits for it first, and records it last."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._captures: collections.OrderedDict[int, _Capture] = collections.OrderedDict()
+        with gpu.current():
+            self._event = c_void_p(event := new_event())
+        super().__init__(int(gpu.context), event)
+
+    def capture(self, stream: int, launch: Callable[[int], object]) -> None:
+        with self._gpu.current():
+            number, graph, _ = _capture_info(stream)
+            if number not in self._captures:
+                self._captures[number] = _Capture(graph, self._event, stream)
+            self._captures.move_to_end(number)
+            if len(self._captures) > _MOST_CAPTURES:
+                self._captures.popitem(last=False)
+            self._captures[number].run(stream, launch)
+
+    def wait(self, unless: Callable[[], object] = bool) -> None:
+        """Wait for all calls and replays so far. It polls, so that Ctrl-C works."""
+        start, library, mode = time.monotonic(), driver_library(), c_int(_RELAXED_CAPTURE)
+        library.cuThreadExchangeStreamCaptureMode(byref(mode))  # or the query would break a capture
+        try:
+            while (status := library.cuEventQuery(self._event)) == _NOT_READY:
+                if time.monotonic() - start > _SPIN_SECONDS:
+                    if unless():
+                        return
+                    time.sleep(_NAP_SECONDS)
+        finally:
+            library.cuThreadExchangeStreamCaptureMode(byref(mode))
+        if status:
+            raise_failure("work on the GPU", status)
+
+    def close(self) -> None:
+        call("cuEventDestroy", self._event.value)
+
+
+class ProgressEvent:
+    """Shows another thread whether the GPU has got past the last call.
+
+    That thread cannot ask the stream itself, since a query breaks any capture that has begun on it meanwhile.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, library = gpu, driver_library()
+        with gpu.current():
+            self._event = ctypes.c_void_p(new_event())
+        self._stream, self._capture = ctypes.c_void_p(), ctypes.c_int()
+        self._find_capture = functools.partial(library.cuStreamIsCapturing, self._stream, ctypes.byref(self._capture))
+        self._record = functools.partial(library.cuEventRecord, self._event, self._stream)
+
+    def place(self, stream: int) -> bool:
+        """After all that is now on `stream`, from one thread at a time. Returns False if that goes into a graph."""
+        self._stream.value = stream
+        if stream and not self._find_capture() and self._capture.value:
+            return False
+        if self._record():
+            with self._gpu.current():
+                call("cuEventRecord", self._event.value, stream)
+        return True
+
+    def is_ahead(self) -> bool:
+        """It relaxes the calling thread's capture mode, or the query would break another thread's capture."""
+        library = driver_library()
+        library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+        with self._gpu.current():
+            return library.cuEventQuery(self._event) == _NOT_READY
+
+    def close(self) -> None:
+        call("cuEventDestroy", self._event.value)
