@@ -91,6 +91,8 @@ class _Shrink:
         with job.lock:
             job.suspects -= proposal.survivors
             job.cause = None
+        if job.tell_launcher and (evicted := set(self._state.members) - proposal.survivors - self._gone()):
+            job.tell_launcher(evicted)
         return membership
 
     def _propose(self, survivors: frozenset[int], attempt: int) -> None:

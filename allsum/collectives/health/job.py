@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Protocol, TypeVar
 
 from allsum.collectives.health.recorder import Activity
@@ -49,6 +49,7 @@ class Job:
         self.suspects: set[int] = set()  # blamed for a timeout, and not seen in a `shrink` since
         self.chain: dict[int, Activity] = {}
         self.gpu_error: RankError | None = None  # the latest that has halted this rank's kernels
+        self.tell_launcher: Callable[[Collection[int]], None] | None = None  # of the ranks that `shrink` has left out
         self._cause: RankError | None = None
         self._serials: dict[Member, int] = {}  # when the cause was raised
         self._shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
