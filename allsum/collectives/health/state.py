@@ -183,14 +183,16 @@ class HostWait:
         """There has been progress."""
         self._stopwatch = Stopwatch()
 
-    def show(self, awaited: Collection[int], needs_all: bool = False) -> Wait:
-        wait = Wait(frozenset(awaited), self._stopwatch.read(), self._collective, needs_all=needs_all)
+    def show(self, awaited: Collection[int], needs_all: bool = False, trouble: str = "") -> Wait:
+        wait = Wait(frozenset(awaited), self._stopwatch.read(), self._collective, needs_all=needs_all, trouble=trouble)
         self._state.host_waits[threading.get_ident()] = wait, time.monotonic()
         return wait
 
-    def poll(self, awaited: Collection[int], lost: Collection[int] = (), needs_all: bool = False) -> None:
+    def poll(
+        self, awaited: Collection[int], lost: Collection[int] = (), needs_all: bool = False, trouble: str = ""
+    ) -> None:
         """Raise if the wait must end, as it must when ranks are `lost`: they have hung up without their part."""
-        state, wait = self._state, self.show(awaited, needs_all)
+        state, wait = self._state, self.show(awaited, needs_all, trouble)
         if lost:
             state.set_error(state.lost(lost, wait))
         elif state.heard and wait.seconds >= state.recorder.lag_seconds:

@@ -24,6 +24,20 @@ def supports_descriptors(gpu: Gpu) -> bool:
     return all(gpu_attribute(gpu.index, name) for name in needed)
 
 
+def pinned_page(gpu: Gpu, nbytes: int) -> Mapping:
+    """Zeroed host memory that kernels can address."""
+    with gpu.current():
+        address = int(call("cuMemHostAlloc", nbytes, driver().CU_MEMHOSTALLOC_DEVICEMAP))
+    ctypes.memset(address, 0, nbytes)
+
+    def free() -> None:
+        with contextlib.suppress(AllsumError), gpu.current():
+            call("cuCtxSynchronize")
+            call("cuMemFreeHost", address)
+
+    return Mapping(address, nbytes, free)
+
+
 class GpuMemory:
     """Allocations are passed as descriptors, which keep them alive when their owner dies, or else as IPC handles."""
 

@@ -15,8 +15,7 @@ from allsum.collectives.algorithms.selection import THREADS, KernelLaunch
 from allsum.collectives.algorithms.tuning import Hardware, block_budget
 from allsum.collectives.control.local import LocalControl
 from allsum.collectives.health.wording import name_ranks
-from allsum.collectives.memory.gpu import GpuMemory
-from allsum.collectives.memory.segments import Mapping
+from allsum.collectives.memory.gpu import GpuMemory, pinned_page
 from allsum.collectives.plan import Kernel, Plan
 from allsum.collectives.requests import Transfer
 from allsum.collectives.transports.group_launch import GroupLaunch, Part
@@ -24,7 +23,7 @@ from allsum.collectives.transports.halt import Halt
 from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
 from allsum.runtime.compiler import KernelSource
-from allsum.runtime.devices import Gpu, call, driver
+from allsum.runtime.devices import Gpu, call
 from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.ordering import StreamOrder
 from allsum.runtime.streams import is_capturing
@@ -65,7 +64,7 @@ class IpcTransport(PeerMemoryTransport):
         self._order = StreamOrder(gpu)
         self._group = GroupLaunch(control, gpu) if among_threads else None
         self._halt = state.job.shared(gpu, lambda: Halt(gpu))
-        self._status_page = _pinned_page(gpu, ctypes.sizeof(Status))
+        self._status_page = pinned_page(gpu, ctypes.sizeof(Status))
         self._has_resumed = False
         self._is_exposed = False  # whether peers have been given arrays to write
         hardware = Hardware.of([(seat.name, seat.uuid) for seat in seats])
@@ -177,17 +176,3 @@ class IpcTransport(PeerMemoryTransport):
 
 def _pattern(sender: int) -> bytes:
     return hashlib.shake_128(bytes([sender])).digest(_PATTERN_BYTES)
-
-
-def _pinned_page(gpu: Gpu, nbytes: int) -> Mapping:
-    """Zeroed host memory that kernels can address."""
-    with gpu.current():
-        address = int(call("cuMemHostAlloc", nbytes, driver().CU_MEMHOSTALLOC_DEVICEMAP))
-    ctypes.memset(address, 0, nbytes)
-
-    def free() -> None:
-        with contextlib.suppress(AllsumError), gpu.current():
-            call("cuCtxSynchronize")
-            call("cuMemFreeHost", address)
-
-    return Mapping(address, nbytes, free)
