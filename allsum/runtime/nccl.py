@@ -1,10 +1,14 @@
-"""NCCL's C interface, through ctypes. Buffers, streams and communicators are integer addresses."""
+"""NCCL's C interface, through ctypes. Buffers, streams and communicators are integer addresses.
+
+nccl4py cannot be given a path. It binds the NCCL that is loaded already, such as PyTorch's, whatever
+`ALLSUM_NCCL_LIBRARY` names.
+"""
 
 import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from allsum import settings
@@ -31,11 +35,20 @@ WINDOWS_SINCE = (2, 27)
 ALL_TO_ALL_SINCE = (2, 28)  # also ncclGather and ncclScatter
 SHARED_GPU_SINCE = (2, 30)
 
+IN_PROGRESS = 7  # ncclInProgress, which only a non-blocking communicator answers
+
 _SYMMETRIC_WINDOW = 1
+_CONFIG_MAGIC, _CONFIG_VERSION, _UNDEFINED = 0xCAFEBEEF, 21400, -(2**31)
 
 
 class _UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+class _Config(ctypes.Structure):
+    """ncclConfig_t as of NCCL 2.14. Later versions give the fields past its size their defaults."""
+
+    _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int), ("padding", c_int))
 
 
 _DATA = (c_void_p, c_void_p, c_size_t, c_int)  # send buffer, receive buffer, count, data type
@@ -43,7 +56,7 @@ _QUEUE = (c_void_p, c_void_p)  # communicator, stream
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ncclGetVersion": (c_void_p,),
     "ncclGetUniqueId": (c_void_p,),
-    "ncclCommInitRank": (c_void_p, c_int, _UniqueId, c_int),
+    "ncclCommInitRankConfig": (c_void_p, c_int, _UniqueId, c_int, c_void_p),
     "ncclCommInitAll": (c_void_p, c_int, c_void_p),
     "ncclCommDestroy": (c_void_p,),
     "ncclCommAbort": (c_void_p,),
@@ -107,8 +120,15 @@ def bind(name: str, *arguments: int) -> Callable[[int], None]:
 
 
 def _raise_on_failure(status: Any, called: Any, arguments: Any) -> Any:
-    if status:
+    if status and status != IN_PROGRESS:
         raise AllsumError(f"{called.__name__} failed: {describe_status(status)}")
+
+
+def status_of(communicator: int) -> int:
+    """0, `IN_PROGRESS` or an error. Like any call on a communicator, it must not run beside another."""
+    status = c_int()
+    function("ncclCommGetAsyncError")(communicator, ctypes.byref(status))
+    return status.value
 
 
 def describe_status(status: int) -> str:
@@ -130,10 +150,14 @@ def unique_id() -> bytes:
     return bytes(identity)
 
 
-def init_rank(identity: bytes, size: int, rank: int) -> int:
-    """Join a communicator, on the calling thread's current GPU."""
-    communicator = c_void_p()
-    function("ncclCommInitRank")(ctypes.byref(communicator), size, _UniqueId.from_buffer_copy(identity), rank)
+def init_rank(identity: bytes, size: int, rank: int, blocking: bool = True) -> int:
+    """Join a communicator, on the calling thread's current GPU.
+
+    Without `blocking`, this and every later call on it go on in a thread of NCCL's while `status_of` is `IN_PROGRESS`.
+    """
+    communicator, unique = c_void_p(), _UniqueId.from_buffer_copy(identity)
+    config = _Config(ctypes.sizeof(_Config), _CONFIG_MAGIC, _CONFIG_VERSION, blocking, _UNDEFINED)
+    function("ncclCommInitRankConfig")(ctypes.byref(communicator), size, unique, rank, ctypes.byref(config))
     return communicator.value or 0
 
 

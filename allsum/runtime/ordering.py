@@ -1,10 +1,10 @@
 """Keep one communicator's GPU calls in the order of the host, whatever their streams and graphs, and wait for them."""
 
 import collections
+import contextlib
 import ctypes
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -34,6 +34,17 @@ def _call_by_symbol(symbol: str, *arguments: Any) -> None:
     """For the functions whose arguments differ between the bindings of CUDA 12 and 13."""
     if status := getattr(driver_library(), symbol)(*arguments):
         raise_failure(symbol, status)
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Outside this block, a query of an event breaks any capture that is under way, even on another thread."""
+    exchange, mode = driver_library().cuThreadExchangeStreamCaptureMode, c_int(_RELAXED_CAPTURE)
+    exchange(byref(mode))
+    try:
+        yield
+    finally:
+        exchange(byref(mode))
 
 
 class _Capture:
@@ -72,8 +83,9 @@ def _capture_info(stream: int) -> tuple[int, c_void_p, Any]:
 class StreamOrder(call_path.StreamOrder):
     """One event follows the latest call. Each eager call and each graph waits for it first, and records it last."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, prologue: Callable[[int], object] | None = None) -> None:
+        """`prologue` adds work to each graph, between its wait and its first call."""
+        self._gpu, self._prologue = gpu, prologue
         self._captures: collections.OrderedDict[int, _Capture] = collections.OrderedDict()
         with gpu.current():
             self._event = c_void_p(event := new_event())
@@ -84,6 +96,8 @@ class StreamOrder(call_path.StreamOrder):
             number, graph, _ = _capture_info(stream)
             if number not in self._captures:
                 self._captures[number] = _Capture(graph, self._event, stream)
+                if self._prologue:
+                    self._prologue(stream)
             self._captures.move_to_end(number)
             if len(self._captures) > _MOST_CAPTURES:
                 self._captures.popitem(last=False)
@@ -91,53 +105,20 @@ class StreamOrder(call_path.StreamOrder):
 
     def wait(self, unless: Callable[[], object] = bool) -> None:
         """Wait for all calls and replays so far. It polls, so that Ctrl-C works."""
-        start, library, mode = time.monotonic(), driver_library(), c_int(_RELAXED_CAPTURE)
-        library.cuThreadExchangeStreamCaptureMode(byref(mode))  # or the query would break a capture
-        try:
+        start, library = time.monotonic(), driver_library()
+        with _beside_captures():
             while (status := library.cuEventQuery(self._event)) == _NOT_READY:
                 if time.monotonic() - start > _SPIN_SECONDS:
                     if unless():
                         return
                     time.sleep(_NAP_SECONDS)
-        finally:
-            library.cuThreadExchangeStreamCaptureMode(byref(mode))
         if status:
             raise_failure("work on the GPU", status)
 
-    def close(self) -> None:
-        call("cuEventDestroy", self._event.value)
-
-
-class ProgressEvent:
-    """Shows another thread whether the GPU has got past the last call.
-
-    That thread cannot ask the stream itself, since a query breaks any capture that has begun on it meanwhile.
-    """
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, library = gpu, driver_library()
-        with gpu.current():
-            self._event = ctypes.c_void_p(new_event())
-        self._stream, self._capture = ctypes.c_void_p(), ctypes.c_int()
-        self._find_capture = functools.partial(library.cuStreamIsCapturing, self._stream, ctypes.byref(self._capture))
-        self._record = functools.partial(library.cuEventRecord, self._event, self._stream)
-
-    def place(self, stream: int) -> bool:
-        """After all that is now on `stream`, from one thread at a time. Returns False if that goes into a graph."""
-        self._stream.value = stream
-        if stream and not self._find_capture() and self._capture.value:
-            return False
-        if self._record():
-            with self._gpu.current():
-                call("cuEventRecord", self._event.value, stream)
-        return True
-
-    def is_ahead(self) -> bool:
-        """It relaxes the calling thread's capture mode, or the query would break another thread's capture."""
-        library = driver_library()
-        library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
-        with self._gpu.current():
-            return library.cuEventQuery(self._event) == _NOT_READY
+    def is_pending(self) -> bool:
+        """Whether any call or replay has yet to finish. Any thread may ask."""
+        with _beside_captures(), self._gpu.current():
+            return driver_library().cuEventQuery(self._event) == _NOT_READY
 
     def close(self) -> None:
         call("cuEventDestroy", self._event.value)

@@ -22,6 +22,7 @@ from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.bench.ranks.jobs import READY, require_no_launcher, run_jobs
 from allsum.bench.report import Column, Report, Row, describe_machine, table_header, table_row
 from allsum.bench.timing import Graphs, time_streams, wait_for
+from allsum.collectives.network.engines.nccl import group
 from allsum.collectives.startup import init
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
@@ -128,7 +129,7 @@ def _in_threads(calls: Sequence[Callable[[], Result]]) -> list[Result]:
 
 
 def _in_one_group(calls: Sequence[Call]) -> None:
-    with nccl.group():
+    with group():
         for call in calls:
             call()
 

@@ -8,11 +8,7 @@ itself: the error goes out first, and every rank looks for one before it vouches
 """
 
 import contextlib
-import ctypes
 import functools
-import os
-import threading
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,11 +17,13 @@ import numpy as np
 
 from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.algorithms.selection import THREADS
-from allsum.collectives.health.waits import Stopwatch, Wait
+from allsum.collectives.health.waits import Wait
 from allsum.collectives.memory.gpu import GpuMemory
 from allsum.collectives.network import staging
 from allsum.collectives.network.control import NetworkControl
-from allsum.collectives.network.engines.base import BackgroundCall, Buffer, Pending, Tag
+from allsum.collectives.network.engines.base import Buffer, Pending, Tag
+from allsum.collectives.network.engines.nccl import BYTES, NcclEngine, Transfers, prepare_library
+from allsum.collectives.network.progress import Progress
 from allsum.collectives.network.schedule import PADDING_BYTES, Hop
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import Action, EngineTransport, header_of
@@ -40,18 +38,12 @@ from allsum.runtime.devices import Gpu, call
 from allsum.runtime.dtypes import UINT8
 from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.layout import Layout, overlaps
-from allsum.runtime.ordering import ProgressEvent, StreamOrder
 
 # Larger windows pay less often for their launches and hops, and take more of the GPU's memory.
 WINDOW_BYTES, LEAST_SLOT_BYTES = 32 << 20, 256 << 10
 
-_BYTES = nccl.DATA_TYPES["uint8"]
-_IN_PROGRESS = 7  # ncclInProgress
-_END_SECONDS = 2.0  # how long ending NCCL's communicator may hold up the caller
-_HEAD_START_SECONDS = 0.4  # of an error, over the garbage that follows it
 _MOST_AGREED = 1 << 16
 
-Transfers = Sequence[tuple[int, int, int]]  # address, bytes, peer
 Greeting = tuple[Pending | None, list[tuple[Transfer, Buffer]]]  # each transfer with the header of its other end
 
 
@@ -69,21 +61,14 @@ class NcclTransport(EngineTransport):
         """`sharing` says whether any two ranks have the same GPU."""
         super().__init__(control, topology, local, WINDOW_BYTES, LEAST_SLOT_BYTES)
         self._gpu, self.gpu = gpu, gpu.index
-        self._communicator = 0
-        self._in_use = threading.RLock()  # keeps an abort from freeing the communicator under a call
-        self._ending: BackgroundCall | None = None
         self._agreed: set[str] = set()
-        self._vouched_launches = 0
+        self._vouched_calls = 0
         self._local_status = local.status if local and self.gpu is not None else None
         if self._local_status:
             self._local_status.gives_up = False
-        self._launches = self._launches_seen = 0
-        self._stalled, self._busy, self._captured = Stopwatch(), False, False
-        self._awaited = control.group.peers
         identity = control.together("starting NCCL", lambda: self._prepare(sharing))[0]
-        self._order, self._progress = StreamOrder(gpu), ProgressEvent(gpu)
-        self._communicator = self._connect(identity)
-        self.state.aborts.append(functools.partial(self._end, abort=True))
+        assert identity
+        self._engine = NcclEngine(self.state, gpu, identity, self._abort_local_kernels)
         self.state.find_stall = self._find_stall
 
     def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
@@ -126,63 +111,40 @@ class NcclTransport(EngineTransport):
                 for (array, peer, sending), is_copied in zip(transfers, copied, strict=True):
                     address = unpacks.enter_context(self._stand_in(array, stream, sending)) if is_copied else array[0]
                     ends[sending].append((address, array[1].nbytes, peer))
-                self._send_and_receive(ends[True], ends[False], stream)
+                self._engine.transfers(ends[True], ends[False])(stream)
                 self._compare(*greetings[1])
 
         peers = frozenset(queue[0].peer for queue in queues)
         return self._plan("staged", None, agree, enqueue, transfers[0].array[1], peers)
 
     def synchronize(self) -> None:
-        has_results = self._captured or self._launches != self._vouched_launches
-        self._launches = self._vouched_launches = self._launches + 1
-        self._busy = True
-        try:
-            self._order.wait()
-        finally:
-            self._busy = False
+        progress = self._progress
+        has_results = progress.has_captured or progress.calls != self._vouched_calls
+        self._vouched_calls = progress.calls
+        progress.order.wait()
         if has_results:
             self.state.catch_up()
 
     def finish(self) -> None:
         self._stages.clear()
-        # Graphs may be replaying on streams that we never saw.
-        self._busy = True
         with contextlib.suppress(AllsumError), self._gpu.current():
             call("cuCtxSynchronize")
-        self._busy = False
 
     def close(self) -> None:
-        if not self._captured:  # NCCL would wait until every graph that uses it has been destroyed
-            self._end(abort=False)
-        with contextlib.suppress(AllsumError):
-            if self._ending:
-                self._ending.wait(_END_SECONDS)
+        self._engine.close(self._progress.has_captured)
         self._local_status = None  # its page is about to be freed
         del self._mapping
         with contextlib.suppress(AllsumError):
             self._memory.close()
-            self._order.close()
             self._progress.close()
 
     def _prepare(self, sharing: bool) -> bytes | None:
-        if nccl.version() < nccl.SHARED_GPU_SINCE and sharing:
-            found, needed = (".".join(map(str, version)) for version in (nccl.version(), nccl.SHARED_GPU_SINCE))
-            raise AllsumError(f"ranks share a GPU, which takes NCCL {needed} or later, and this is {found}")
-        if sharing:
-            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+        prepare_library(sharing)
+        self._progress = Progress(self.state, self._gpu)
         self._memory = GpuMemory(self._gpu, use_descriptors=False, among_threads=False)
         self._mapping = self._memory.allocate(self.scheduler.scratch_bytes)[0]
         self.scratch = self._mapping.address
         return nccl.unique_id() if self.control.rank == 0 else None
-
-    def _connect(self, identity: bytes | None) -> int:
-        def connect() -> int:
-            assert identity
-            with self._gpu.current():
-                return nccl.init_rank(identity, self.control.size, self.control.rank)
-
-        self.control.wait(connecting := BackgroundCall(connect))
-        return connecting.result
 
     def _plan(
         self,
@@ -194,20 +156,15 @@ class NcclTransport(EngineTransport):
         peers: frozenset[int] | None = None,
     ) -> Plan:
         """`peers` are those of a point-to-point call."""
-        awaited, in_order, mark_progress = peers or self.control.group.peers, self._order.run, self._progress.place
+        awaited, engine, in_order = peers or self.control.group.peers, self._engine, self._progress.run
 
         def run(stream: int) -> None:
             try:
                 agree()
-                self._launches += 1
-                self._busy, self._awaited = True, awaited
-                in_order(stream, enqueue)
-                if not mark_progress(stream):
-                    self._captured = True
+                engine.awaited = awaited
+                in_order(stream, enqueue, awaited)
             except BaseException as error:
                 self.state.interrupted(error)
-            finally:
-                self._busy = False
 
         current_stream = like.library.stream_reader(self._gpu.index)
         return Plan(algorithm, self.name, text, peers is None, current_stream=current_stream, run=run)
@@ -226,14 +183,13 @@ class NcclTransport(EngineTransport):
             options = nbytes // request.dtype.itemsize, nccl.DATA_TYPES[signature.dtype], nccl.OPS[signature.op]
             prepare = self._library_call(name, *options, *([signature.root] if pattern.to_root else []))
         elif pattern.is_whole:
-            prepare = self._library_call("ncclBroadcast", nbytes, _BYTES, signature.root)
+            prepare = self._library_call("ncclBroadcast", nbytes, BYTES, signature.root)
         elif even and not (pattern.splits or pattern.to_root):
-            prepare = self._library_call("ncclAllGather", nbytes, _BYTES)
+            prepare = self._library_call("ncclAllGather", nbytes, BYTES)
         else:
 
             def prepare(source: int, target: int) -> Action:
-                sends, recvs = _at(source, request.sends), _at(target, request.receives)
-                return functools.partial(self._send_and_receive, sends, recvs)
+                return self._engine.transfers(_at(source, request.sends), _at(target, request.receives))
 
         in_the_way = pattern.splits and pattern.joins and overlaps(*x, *out)
         copies_x = (not x[1].contiguous or in_the_way) and any(span.nbytes for span in request.sends)
@@ -250,27 +206,7 @@ class NcclTransport(EngineTransport):
         return through_copies
 
     def _library_call(self, name: str, *options: int) -> Callable[[int, int], Action]:
-        def prepare(source: int, target: int) -> Action:
-            function, in_use = nccl.bind(name, source, target, *options, self._communicator), self._in_use
-
-            def enqueue(stream: int) -> None:
-                with in_use:
-                    if not self._communicator:
-                        self.state.refuse()
-                    function(stream)
-
-            return enqueue
-
-        return prepare
-
-    def _send_and_receive(self, sends: Transfers, recvs: Transfers, stream: int) -> None:
-        with self._in_use:
-            communicator = self._communicator or self.state.refuse()
-            with nccl.group():
-                for function, transfers in ((nccl.function("ncclSend"), sends), (nccl.function("ncclRecv"), recvs)):
-                    for address, nbytes, peer in transfers:
-                        if nbytes:
-                            function(address, nbytes, _BYTES, peer, communicator, stream)
+        return lambda source, target: self._engine.collective(name, source, target, *options)
 
     @contextlib.contextmanager
     def _stand_in(self, array: View, stream: int, is_input: bool) -> Iterator[int]:
@@ -302,37 +238,13 @@ class NcclTransport(EngineTransport):
 
     def _find_stall(self) -> Wait | None:
         """Runs on the watchdog's thread."""
-        unfinished = self._busy or self._progress.is_ahead()
-        if self._launches != self._launches_seen or not unfinished:
-            self._launches_seen, self._stalled = self._launches, Stopwatch()
-            return None
-        status = ctypes.c_int()
-        if self._in_use.acquire(blocking=False):
-            with contextlib.suppress(AllsumError):
-                nccl.function("ncclCommGetAsyncError")(self._communicator, ctypes.byref(status))
-            self._in_use.release()
-        failed = status.value not in (0, _IN_PROGRESS)
-        trouble = (
-            failed and f"the connection of rank {self.state.job.rank} failed: {nccl.describe_status(status.value)}"
-        )
-        return Wait(self._awaited, self._stalled.read(), trouble=trouble or "")
+        if wait := self._progress.find_stall():
+            wait.trouble = self._engine.trouble()
+        return wait
 
-    def _end(self, abort: bool) -> None:
-        """On a thread of its own, since NCCL may wait there for its peers, or for graphs to be destroyed."""
-
-        def end() -> None:
-            time.sleep(_HEAD_START_SECONDS * abort)
-            if abort and (status := self._local_status):
-                status.page.abort = 1
-            # A call that is stuck inside NCCL returns only because of the abort.
-            idle = self._in_use.acquire(timeout=_END_SECONDS / 2)
-            communicator, self._communicator = self._communicator, 0
-            if idle:
-                self._in_use.release()
-            with self._gpu.current():
-                nccl.function("ncclCommAbort" if abort else "ncclCommDestroy")(communicator)
-
-        self._ending = self._ending or BackgroundCall(end)
+    def _abort_local_kernels(self) -> None:
+        if status := self._local_status:
+            status.page.abort = 1
 
     def _allocate(self, nbytes: int) -> Array:
         mapping = self._memory.allocate(max(nbytes, 1))[0]
@@ -345,7 +257,7 @@ class NcclTransport(EngineTransport):
 
     def _hop(self, hop: Hop) -> Action:
         sends, recvs = ([(self.scratch + at, nbytes, peer) for peer, (at, nbytes) in legs] for legs in hop)
-        return functools.partial(self._send_and_receive, sends, recvs)
+        return self._engine.transfers(sends, recvs)
 
 
 def _in_turn(actions: Sequence[Action], stream: Any) -> None:

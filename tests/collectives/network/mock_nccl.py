@@ -1,6 +1,7 @@
 """NCCL and a GPU for thread ranks with host arrays, so that the NCCL transport's own logic runs anywhere.
 
-Each call finishes before it returns, and kernels run in their CPU form.
+As in NCCL's non-blocking mode, a call answers ncclInProgress and goes on in a thread. Its data has moved once the
+status is success again. Kernels run in their CPU form.
 """
 
 import collections
@@ -9,17 +10,18 @@ import functools
 import queue
 import threading
 import types
-from contextlib import nullcontext
-from unittest import mock
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 
 from allsum.collectives.memory.host import HostMemory
-from allsum.collectives.network import host
+from allsum.collectives.network import host, progress
 from allsum.collectives.network import nccl as transport
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.libraries import NUMPY
+
+INVALID_USAGE, REMOTE_ERROR = 5, 6
 
 _NAMES = {code: name for name, code in nccl.DATA_TYPES.items()}
 _UFUNCS = {nccl.OPS["sum"]: np.add, nccl.OPS["max"]: np.maximum}
@@ -34,18 +36,51 @@ def _store(address, values):
     ctypes.memmove(address, values.tobytes(), values.nbytes)
 
 
+def _in_progress(method):
+    """For the functions whose last arguments are the communicator and the stream."""
+
+    def start(self, *arguments):
+        return self._start(arguments[-2], lambda: method(self, *arguments))
+
+    return start
+
+
 class MockNccl:
     def __init__(self):
         self.ranks = [None]  # by handle
         self.ended = {}  # by handle: the function that ended it
+        self.before_work = lambda rank: None  # in each call's thread. It may return a status to fail with
         self._links = collections.defaultdict(queue.SimpleQueue)
         self._lock = threading.Lock()
         self._thread = threading.local()
 
-    def init_rank(self, identity, size, rank):
+    def init_rank(self, identity, size, rank, blocking):
+        assert not blocking
         with self._lock:
-            self.ranks.append(types.SimpleNamespace(identity=identity, size=size, rank=rank))
-            return len(self.ranks) - 1
+            self.ranks.append(types.SimpleNamespace(identity=identity, size=size, rank=rank, status=0))
+            handle = len(self.ranks) - 1
+        self._start(handle, lambda: self._everyones(0, 0, nccl.DATA_TYPES["uint8"], handle))
+        return handle
+
+    def _start(self, handle, work):
+        def run():
+            status = INVALID_USAGE
+            try:
+                with suppress(AllsumError):
+                    if not (failure := self.before_work(place.rank)):
+                        work()
+                    status = failure or 0
+            finally:
+                place.status = status
+
+        place = self.ranks[handle]
+        assert handle not in self.ended, "the communicator has been freed"
+        assert place.status != nccl.IN_PROGRESS, "the previous call is still in progress"
+        if place.status:
+            raise AllsumError(f"NCCL has failed with status {place.status}")
+        place.status, place.thread = nccl.IN_PROGRESS, threading.Thread(target=run, daemon=True)
+        place.thread.start()
+        return nccl.IN_PROGRESS
 
     def _link(self, handle, sender, receiver):
         with self._lock:
@@ -66,47 +101,112 @@ class MockNccl:
         return np.stack([self._take(handle, peer) for peer in range(place.size)])
 
     def ncclGroupStart(self):
-        self._thread.recvs = []
+        self._thread.sends, self._thread.recvs = [], []
 
     def ncclGroupEnd(self):
-        for address, count, peer, handle in self._thread.recvs:
-            values = self._take(handle, peer)
-            assert values.size == count, "NCCL needs both ends to have one length"
-            _store(address, values)
+        def work():
+            for address, count, data_type, peer, handle in sends:
+                self._link(handle, self.ranks[handle].rank, peer).put(_array(address, count, data_type))
+            for address, count, _, peer, handle in recvs:
+                values = self._take(handle, peer)
+                assert values.size == count, "NCCL needs both ends to have one length"
+                _store(address, values)
 
-    def ncclSend(self, address, count, data_type, peer, handle, stream):
-        self._link(handle, self.ranks[handle].rank, peer).put(_array(address, count, data_type))
+        sends, recvs = self._thread.sends, self._thread.recvs
+        return self._start((sends or recvs)[0][-1], work) if sends or recvs else 0
 
-    def ncclRecv(self, address, count, data_type, peer, handle, stream):
-        self._thread.recvs.append((address, count, peer, handle))
+    def ncclSend(self, *arguments):
+        self._thread.sends.append(arguments[:-1])
+
+    def ncclRecv(self, *arguments):
+        self._thread.recvs.append(arguments[:-1])
 
     def ncclAllReduce(self, source, target, count, data_type, op, handle, stream):
-        self.ncclReduce(source, target, count, data_type, op, self.ranks[handle].rank, handle, stream)
+        return self.ncclReduce(source, target, count, data_type, op, self.ranks[handle].rank, handle, stream)
 
+    @_in_progress
     def ncclReduce(self, source, target, count, data_type, op, root, handle, stream):
         inputs = self._everyones(source, count, data_type, handle)
         if root == self.ranks[handle].rank:
             _store(target, _UFUNCS[op].reduce(inputs, dtype=inputs.dtype))
 
+    @_in_progress
     def ncclReduceScatter(self, source, target, count, data_type, op, handle, stream):
         place = self.ranks[handle]
         inputs = self._everyones(source, count * place.size, data_type, handle)
         _store(target, _UFUNCS[op].reduce(inputs, dtype=inputs.dtype)[count * place.rank :][:count])
 
+    @_in_progress
     def ncclBroadcast(self, source, target, count, data_type, root, handle, stream):
         _store(target, self._everyones(source, count, data_type, handle)[root])
 
+    @_in_progress
     def ncclAllGather(self, source, target, count, data_type, handle, stream):
         _store(target, self._everyones(source, count, data_type, handle))
 
     def ncclCommGetAsyncError(self, handle, status):
-        pass
+        assert handle not in self.ended, "the communicator has been freed"
+        self.ranks[handle].thread.join(0.0001)  # lends it the GIL
+        status._obj.value = self.ranks[handle].status
 
     def ncclCommAbort(self, handle):
         self.ended[handle] = "abort"
+        self.ranks[handle].thread.join()
 
     def ncclCommDestroy(self, handle):
+        assert not self.ranks[handle].status
         self.ended[handle] = "destroy"
+
+
+class _Capture(threading.local):
+    is_on = False
+
+
+_capture = _Capture()
+
+
+@contextmanager
+def capturing():
+    """This thread's calls go into a graph."""
+    _capture.is_on = True
+    yield
+    _capture.is_on = False
+
+
+class MockOrder:
+    """Eager work is done at once. Captured work is dropped, and a test says when its replays begin and end."""
+
+    def __init__(self, gpu, prologue):
+        self._prologue, self.pending = prologue, False
+
+    def run(self, stream, launch):
+        if not _capture.is_on:
+            return launch(stream)
+        self._graph = []
+        self._prologue(self._graph)
+
+    def begin_replay(self):
+        self.pending = True
+        for kernel in self._graph:
+            kernel()
+
+    def is_pending(self):
+        return self.pending
+
+    def wait(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def _capture_mark(graph, address, value):
+    graph.append(lambda: _store(address, np.uint64(value)))
+
+
+def _page(gpu, nbytes):
+    words = np.zeros(nbytes, "uint8")
+    return types.SimpleNamespace(address=words.ctypes.data, owner=words, keep_until_exit=lambda: None)
 
 
 class _Memory(HostMemory):
@@ -126,9 +226,12 @@ def install(patch):
     patch.setattr(nccl, "unique_id", lambda: np.random.default_rng().bytes(128))
     patch.setattr(nccl, "init_rank", library.init_rank)
     patch.setattr(transport, "call", lambda *_: None)
-    progress = types.SimpleNamespace(place=lambda stream: True, is_ahead=lambda: False, close=lambda: None)
-    patch.setattr(transport, "ProgressEvent", lambda gpu: progress)
-    patch.setattr(transport, "StreamOrder", lambda gpu: mock.Mock(run=lambda stream, launch: launch(stream)))
+    patch.setattr(nccl, "describe_status", lambda status: f"status {status}")
+    patch.setattr(progress, "StreamOrder", MockOrder)
+    patch.setattr(progress, "is_capturing", lambda stream: _capture.is_on)
+    patch.setattr(progress, "pinned_page", _page)
+    patch.setattr(progress, "load_kernel", lambda *_: None)
+    patch.setattr(progress, "Launch", lambda *_: _capture_mark)
     patch.setattr(transport, "GpuMemory", _Memory)
     patch.setattr(transport, "WINDOW_BYTES", host.WINDOW_BYTES)
     patch.setattr(transport.NcclTransport, "_kernel", host.HostTransport._kernel)

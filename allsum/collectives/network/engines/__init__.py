@@ -1,1 +1,1 @@
-"""The libraries that move bytes on the host for allsum."""
+"""The libraries that move bytes for allsum: NCCL on the GPU, and the others on the host."""
