@@ -2,6 +2,7 @@
 
 python -m tests.collectives.chaos --transport shm --faults 1000
 """
+# ruff: noqa: PT017  (which error comes depends on the fault and on the rank)
 
 import argparse
 import collections
@@ -131,7 +132,7 @@ def suffer(world, fault, timeout_seconds, struck_at, latencies):
         try:
             world.shrink()
         except allsum.RankTimeoutError as error:
-            assert error.world_ranks == [victim], error  # noqa: PT017
+            assert error.world_ranks == [victim], error
             return grid.close()
         raise AssertionError("a rank that was left out went on")
 

@@ -94,7 +94,7 @@ def test_ranks_that_disagree_on_the_width_write_nothing(gpu_world):
         outputs = [Guarded(comm, shape, "bfloat16") for _ in range(2)]
         error = failure_of(comm, lambda: comm.all_reduce_rms_norm(*inputs, out=[each.array for each in outputs]))
         assert isinstance(error, allsum.MismatchError)
-        assert "in rows of 2048" in str(error)
+        assert "(4, 2048) × bfloat16" in str(error)
         assert all(output.is_untouched() for output in outputs)
 
     gpu_world.run(check, 2)

@@ -202,6 +202,22 @@ def test_each_mpi_communicator_is_a_job(mpirun):
     assert found == [[1, 1, 2, [2, 0]], [0, 0, 1, [1]], [0, 0, 2, [2, 0]]]
 
 
+def test_an_mpi_communicator_whose_rank_never_comes_times_out(mpirun):
+    script = write_script("""
+        from mpi4py import MPI
+        import allsum
+        world = MPI.COMM_WORLD
+        group = world.Dup()
+        if world.rank == 0:
+            try:
+                allsum.init(device="cpu", mpi_comm=group, timeout=0.5)
+            except allsum.RankTimeoutError as error:
+                print(json.dumps(error.ranks))
+        world.Barrier()
+    """)
+    assert output_lines(run(["mpirun", "-n", "2", sys.executable, script])) == ["[1]"]
+
+
 def test_something_else_than_a_communicator_is_refused():
     with pytest.raises(TypeError, match="mpi_comm is a str"):
         allsum.init(device="cpu", mpi_comm="world")

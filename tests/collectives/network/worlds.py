@@ -23,6 +23,7 @@ MACHINES = {1: "a", 2: "ab", 3: "aab", 4: "aabb"}
 ENGINES = {
     "gloo-machines": ("cpu-processes", "gloo", "auto"),
     "mpi": ("cpu-processes", "mpi", "mpi"),
+    "sockets-machines": ("cpu-processes", "sockets", "auto"),
     "mock-nccl": ("cpu-threads", "sockets", "auto"),
     "gpu-nccl-machines": ("gpu-processes", "sockets", "auto"),
     "gpu-nccl": ("gpu-processes", "sockets", "nccl"),
