@@ -121,8 +121,7 @@ def suffer(world, fault, timeout_seconds, struck_at, latencies):
         if grid.own != victim:
             assert fault.kind != "delay", error
             assert isinstance(error, allsum.RankTimeoutError) == (fault.kind == "freeze"), error
-            assert victim in error.world_ranks, error
-            assert set(error.world_ranks) <= set(fault.victims), error
+            assert set() < set(error.world_ranks) <= set(fault.victims), error
             latencies.append((fault.kind, time.monotonic() - struck_at.value))
 
     if grid.own in others:

@@ -94,8 +94,8 @@ def test_a_sub_group_names_ranks_as_the_job_does(world):
 
 
 def test_an_error_gives_the_line_and_the_number_of_the_users_call(world):
-    def check(comm):
-        x = put(comm, np.ones(6, "float32"))
+    def check(parent):
+        comm, x = parent.split(0), put(parent, np.ones(6, "float32"))
         comm.empty(4, "float32"), comm.split(None), comm.all_to_all(x, send_counts=[2] * 3), comm.all_reduce(x)
         comm.sendrecv(x, comm.rank, x.copy(), comm.rank)
         with pytest.raises(MismatchError) as caught:  # noqa: PT012

@@ -215,7 +215,7 @@ def test_an_mpi_communicator_whose_rank_never_comes_times_out(mpirun):
                 print(json.dumps(error.ranks))
         world.Barrier()
     """)
-    assert output_lines(run(["mpirun", "-n", "2", sys.executable, script])) == ["[1]"]
+    assert "[1]" in output_lines(run(["mpirun", "-n", "2", sys.executable, script]))  # MPI may remark on the request
 
 
 def test_something_else_than_a_communicator_is_refused():

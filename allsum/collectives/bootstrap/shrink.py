@@ -26,6 +26,10 @@ def shrink(parent: Membership) -> Membership:
     return _Shrink(parent).run()
 
 
+def _timed_out(error: RankError | None) -> set[int]:
+    return set(error.world_ranks if isinstance(error, RankTimeoutError) else ())
+
+
 class _Shrink:
     _own: Proposal
     _stopwatch: Stopwatch  # since that last changed
@@ -33,6 +37,7 @@ class _Shrink:
     def __init__(self, parent: Membership) -> None:
         self._parent, self._state, self._rank = parent, parent.state, parent.state.job.rank
         self._built: tuple[Proposal, Membership] | None = None
+        self._suspects = _timed_out(self._state.error) | _timed_out(self._state.job.cause)
         self._propose(frozenset(self._state.members) - self._gone(), attempt=0)
 
     def run(self) -> Membership:
@@ -75,10 +80,11 @@ class _Shrink:
         name = f"shrink {own.attempt} to {len(ranks)} from {ranks[0]}"
         try:
             self._built = own, join_subgroup(self._parent, name, ranks, tags, lambda _: self._has_changed())
-        except RankError:
+        except RankError as error:
             # Its blame may be wrong, since peers leave it for their own reasons. Those at fault will not try again.
             if own.attempt >= _MOST_ATTEMPTS:
                 raise
+            self._suspects |= _timed_out(error)
             self._propose(own.survivors, own.attempt + 1)
         else:
             self._own, self._stopwatch = own._replace(ready=True), Stopwatch()
@@ -89,7 +95,6 @@ class _Shrink:
         (proposal, membership), self._built, job = self._built, None, self._state.job
         self._state.propose(proposal._replace(ready=True, final=True))
         with job.lock:
-            job.suspects -= proposal.survivors
             job.cause = None
         if job.tell_launcher and (evicted := set(self._state.members) - proposal.survivors - self._gone()):
             job.tell_launcher(evicted)
@@ -125,7 +130,7 @@ class _Shrink:
         if waited_seconds > self._state.timeout_seconds:
             return behind
         absent = {rank for rank in behind if rank not in proposals or proposals[rank].attempt < self._own.attempt}
-        return absent & self._state.job.suspects if waited_seconds > SUSPECT_SECONDS else set()
+        return absent & self._suspects if waited_seconds > SUSPECT_SECONDS else set()
 
     def _has_changed(self) -> RankError | None:
         others = self._own.survivors - {self._rank}

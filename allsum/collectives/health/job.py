@@ -46,7 +46,6 @@ class Job:
         self.lock = threading.RLock()  # between the watchdog and the callers of all its communicators
         self.members: list[Member] = []
         self.dead: dict[int, float] = {}  # and when that became known
-        self.suspects: set[int] = set()  # blamed for a timeout, and not seen in a `shrink` since
         self.chain: dict[int, Activity] = {}
         self.gpu_error: RankError | None = None  # the latest that has halted this rank's kernels
         self.tell_launcher: Callable[[Collection[int]], None] | None = None  # of the ranks that `shrink` has left out

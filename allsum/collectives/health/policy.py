@@ -11,7 +11,7 @@ from allsum.collectives.health.job import Job
 from allsum.collectives.health.recorder import Activity, Proposal, Recorder, Report
 from allsum.collectives.health.waits import KernelStatus, Wait
 from allsum.collectives.health.wording import name_ranks
-from allsum.errors import AllsumError, RankError, RankLostError, RankTimeoutError
+from allsum.errors import AllsumError, RankError, RankLostError
 from allsum.runtime import call_path
 
 logger = logging.getLogger("allsum")
@@ -77,8 +77,6 @@ class Policy(call_path.Calls):
             self.alert()
             self.failed_serial, self.refusal, self.error = serial, error, error  # even if the peers cannot be told
             first = self.recorder.first_error(error) or error
-            if isinstance(first, RankTimeoutError):
-                self.job.suspects.update(first.world_ranks)
             self.refusal = self.error = first
             logger.debug("rank %d: %s", self.job.rank, first)
             self._end_waits()
