@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from allsum.collectives.communicator import Communicator
     from allsum.collectives.spawn import spawn
     from allsum.collectives.startup import init
+    from allsum.collectives.work import Work
     from allsum.runtime.arrays import to_device
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "MismatchError",
     "RankLostError",
     "RankTimeoutError",
+    "Work",
     "init",
     "spawn",
     "to_device",
@@ -26,6 +28,7 @@ __all__ = [
 # These load at first use, so that the launcher starts without NumPy.
 _HOMES = {
     "Communicator": "collectives.communicator",
+    "Work": "collectives.work",
     "init": "collectives.startup",
     "spawn": "collectives.spawn",
     "to_device": "runtime.arrays",

@@ -9,6 +9,8 @@ SUITES = {
     "grid": "allsum.bench.collectives.grid:command",
     "host": "allsum.bench.collectives.overhead:host",
     "startup": "allsum.bench.collectives.overhead:startup",
+    "container": "allsum.bench.collectives.container:command",
+    "shapes": "allsum.bench.collectives.shapes:command",
     "all_reduce_rms_norm": "allsum.bench.collectives.fused_norm:command",
     "native": "allsum.bench.collectives.native:command",
     "torch": "allsum.bench.collectives.torch_backend:command",

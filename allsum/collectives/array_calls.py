@@ -15,15 +15,27 @@ _basic, _transfers = basic.plan, point_to_point.plan
 
 
 class ArrayCalls:
-    """Arrays are split and joined along axis 0, or `axis`. With `out=None` a result is a new array like `x`."""
+    """Arrays are split and joined along axis 0, or `axis`. With `out=None` a result is a new array like `x`.
+
+    `all_reduce`, `reduce` and `broadcast` also take a list, tuple or dict of arrays, or a Python number. With
+    `async_op=True` a call returns a `Work` at once, whose `wait` gives the result.
+    """
 
     _run: Callable[..., Any]  # takes a `Call` of plan.py, the stream and the arrays
 
     def all_reduce(
-        self, x: Array, op: str = "sum", *, algorithm: str | None = None, out: Array = None, stream: Stream = None
+        self,
+        x: Array,
+        op: str = "sum",
+        *,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Combine every rank's `x`, and return the result on every rank."""
-        return self._run((_basic, "all_reduce", algorithm, op), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "all_reduce", algorithm, op), stream, x, out)
 
     def reduce(
         self,
@@ -34,15 +46,25 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Combine every rank's `x`. Returns the result on `root`, and None elsewhere."""
-        return self._run((_basic, "reduce", algorithm, op, root), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "reduce", algorithm, op, root), stream, x, out)
 
     def broadcast(
-        self, x: Array, *, root: int = 0, algorithm: str | None = None, out: Array = None, stream: Stream = None
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        algorithm: str | None = None,
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Return the root's `x` on every rank. Elsewhere `x` gives only the shape and dtype."""
-        return self._run((_basic, "broadcast", algorithm, None, root), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "broadcast", algorithm, None, root), stream, x, out)
 
     def all_gather(
         self,
@@ -53,10 +75,12 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Join every rank's rows in rank order. `counts` lists each rank's rows when they differ."""
         rows = None if counts is None else as_counts(counts, "counts")
-        return self._run((_basic, "all_gather", algorithm, None, None, 0, axis, None, rows), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "all_gather", algorithm, None, None, 0, axis, None, rows), stream, x, out)
 
     def reduce_scatter(
         self,
@@ -68,10 +92,12 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Combine every rank's `x`, and return this rank's rows of it: an equal share, or `counts[rank]`."""
         rows = None if counts is None else as_counts(counts, "counts")
-        return self._run((_basic, "reduce_scatter", algorithm, op, None, axis, 0, rows), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "reduce_scatter", algorithm, op, None, axis, 0, rows), stream, x, out)
 
     def gather(
         self,
@@ -83,10 +109,12 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Join every rank's rows in rank order. Returns them on `root`, and None elsewhere."""
         rows = as_counts(counts, "counts")
-        return self._run((_basic, "gather", algorithm, None, root, 0, axis, None, rows), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "gather", algorithm, None, root, 0, axis, None, rows), stream, x, out)
 
     def scatter(
         self,
@@ -98,10 +126,12 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Return this rank's share of the root's rows. Others pass an `x` of its shape, or None and `out`."""
         rows = as_counts(counts, "counts")
-        return self._run((_basic, "scatter", algorithm, None, root, axis, 0, rows), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_basic, "scatter", algorithm, None, root, axis, 0, rows), stream, x, out)
 
     def all_to_all(
         self,
@@ -114,6 +144,7 @@ class ArrayCalls:
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
+        async_op: bool = False,
     ) -> Array:
         """Send each rank one piece of `x` along `split_axis`, and join the pieces from all along `concat_axis`.
 
@@ -121,36 +152,55 @@ class ArrayCalls:
         exchange their counts on the host.
         """
         call = _basic, "all_to_all", algorithm, None, None, split_axis, concat_axis
+        run = self._start if async_op else self._run
         if send_counts is None and recv_counts is None:
-            return self._run(call, stream, x, out)
+            return run(call, stream, x, out)
         sent, received = as_counts(send_counts, "send_counts"), as_counts(recv_counts, "recv_counts")
         if sent is not None and received is None:
             received = self._exchange_counts(call, x, sent)
-        return self._run((*call, sent, received), stream, x, out)
+        return run((*call, sent, received), stream, x, out)
 
     def all_reduce_rms_norm(
-        self, x: Array, residual: Array, weight: Array, eps: float = 1e-6, *, out: Any = None, stream: Stream = None
+        self,
+        x: Array,
+        residual: Array,
+        weight: Array,
+        eps: float = 1e-6,
+        *,
+        out: Any = None,
+        stream: Stream = None,
+        async_op: bool = False,
     ) -> Any:
         """`(normed, total)`, with the bits of `kernels.add_rms_norm(self.all_reduce(x), residual, weight, eps)`."""
-        return self._run((rms_norm.plan, eps), stream, x, residual, weight, *rms_norm.outputs(out))
+        run = self._start if async_op else self._run
+        return run((rms_norm.plan, eps), stream, x, residual, weight, *rms_norm.outputs(out))
 
-    def send(self, x: Array, dst: int, *, stream: Stream = None) -> Any:
+    def send(self, x: Array, dst: int, *, stream: Stream = None, async_op: bool = False) -> Any:
         """Send `x` to rank `dst`. Messages between two ranks stay in order. A send may wait for its `recv`."""
-        return self._run((_transfers, (dst,), ()), stream, x)
+        run = self._start if async_op else self._run
+        return run((_transfers, (dst,), ()), stream, x)
 
-    def recv(self, out: Array, src: int, *, stream: Stream = None) -> Array:
+    def recv(self, out: Array, src: int, *, stream: Stream = None, async_op: bool = False) -> Array:
         """Fill `out` with the next message from rank `src`, and return it."""
-        return self._run((_transfers, (), (src,)), stream, out)
+        run = self._start if async_op else self._run
+        return run((_transfers, (), (src,)), stream, out)
 
-    def sendrecv(self, x: Array, dst: int, out: Array, src: int, *, stream: Stream = None) -> Array:
+    def sendrecv(
+        self, x: Array, dst: int, out: Array, src: int, *, stream: Stream = None, async_op: bool = False
+    ) -> Array:
         """Send and receive at once, so that a ring of these cannot deadlock. Returns `out`."""
-        return self._run((_transfers, (dst,), (src,)), stream, x, out)
+        run = self._start if async_op else self._run
+        return run((_transfers, (dst,), (src,)), stream, x, out)
 
-    def exchange(self, sends: Pairs, recvs: Pairs, *, stream: Stream = None) -> Any:
+    def exchange(self, sends: Pairs, recvs: Pairs, *, stream: Stream = None, async_op: bool = False) -> Any:
         """Carry out lists of `(array, rank)` that all progress together, at any size."""
         sent, destinations = point_to_point.unzip(sends, "sends")
         received, sources = point_to_point.unzip(recvs, "recvs")
-        return self._run((_transfers, destinations, sources, True), stream, *sent, *received)
+        run = self._start if async_op else self._run
+        return run((_transfers, destinations, sources, True), stream, *sent, *received)
+
+    def _start(self, call: tuple[Any, ...], stream: Stream, *arrays: Array) -> Any:
+        raise NotImplementedError
 
     def _exchange_counts(self, call: tuple[Any, ...], x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
         raise NotImplementedError

@@ -5,11 +5,12 @@ import math
 import numbers
 import pickle
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
 from allsum import settings
-from allsum.collectives import lifetime
+from allsum.collectives import adapters, lifetime
 from allsum.collectives.array_calls import ArrayCalls
 from allsum.collectives.bootstrap.joining import join_subgroup
 from allsum.collectives.bootstrap.membership import Membership
@@ -19,11 +20,14 @@ from allsum.collectives.health.state import WHOLE_TURN
 from allsum.collectives.ops import basic
 from allsum.collectives.plan import BoundPlan, Call
 from allsum.collectives.requests import whole_number
+from allsum.collectives.work import Work
 from allsum.errors import RankError
+from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, wrap_bytes
 from allsum.runtime.devices import device_name
 from allsum.runtime.dtypes import is_torch_dtype, resolve_dtype
 from allsum.runtime.libraries import CUPY, NUMPY, PYTORCH, cupy_dtype
+from allsum.runtime.streams import Stream, handle_of
 
 PLANNABLE = tuple(name for name in vars(ArrayCalls) if not name.startswith("_"))
 
@@ -158,7 +162,8 @@ class Communicator(ArrayCalls):
                 lifetime.close_in_turn(self._membership)
 
     def synchronize(self) -> None:
-        """Wait for this rank's GPU calls, and raise what they found."""
+        """Wait for this rank's GPU calls and asynchronous calls, and raise what they found."""
+        self._membership.async_calls.finish_on_host()
         with self._state.turn():
             lifetime.synchronize(self._membership)
 
@@ -175,7 +180,7 @@ class Communicator(ArrayCalls):
         self._state.abandon(f"failed with {type(cause).__name__}" if cause else "aborted the communicator", cause)
 
     def close(self) -> None:
-        """Wait for this rank's GPU calls, free the communicator, and raise any error not yet raised.
+        """Wait for this rank's unfinished calls, free the communicator, and raise any error not yet raised.
 
         From a signal handler that has interrupted a call, it makes that call raise instead of waiting.
         """
@@ -195,6 +200,13 @@ class Communicator(ArrayCalls):
     def __repr__(self) -> str:
         return f"<allsum.Communicator rank {self.rank} of {self.size} on {self.device}>"
 
+    def _start(self, call: Call, stream: Stream, *arrays: Array) -> Work:
+        finish = None
+        if not call_path.are_plain(*arrays):
+            call, arrays, finish, _ = adapters.adapt(self._plans, call, arrays)
+        prepared = call_path.PreparedCall(self._plans, call, stream, *arrays)
+        return self._membership.async_calls.start(prepared, stream, finish, self)
+
     def _on_host(self, call: str, payload: bytes = b"") -> list[bytes | bytearray]:
         with self._state.turn():
             self._state.enter(self._control.transport, call, True)
@@ -207,9 +219,21 @@ class Communicator(ArrayCalls):
         return tuple(counts[self.rank] for counts in everyones)
 
 
+def _bind(comm: Communicator, run: Callable[..., Any], call: Call, stream: Stream, *arrays: Array) -> BoundPlan:
+    if stream is not None:
+        handle_of(stream)
+    comm.check()
+    adapted = adapters.adapt(comm._plans, call, arrays)
+    prepared = call_path.PreparedCall(comm._plans, adapted.call, stream, *adapted.arrays)
+    return BoundPlan(prepared.plan(), comm, functools.partial(run, call), stream, adapted.bind(prepared.arrays()))
+
+
 class _Planner(ArrayCalls):
     def __init__(self, comm: Communicator) -> None:
-        self._comm, self._run = comm, functools.partial(BoundPlan, comm._plans, comm)
+        self._comm, self._run = comm, functools.partial(_bind, comm, comm._run)
+
+    def _start(self, call: Call, stream: Stream, *arrays: Array) -> BoundPlan:
+        return _bind(self._comm, self._comm._start, call, stream, *arrays)
 
     def _exchange_counts(self, call: Call, x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
         return self._comm._exchange_counts(call, x, sent)

@@ -26,6 +26,7 @@ def synchronize(membership: Membership) -> None:
     membership.state.check()
     for transport in membership.transports.values():
         transport.synchronize()
+    membership.async_calls.finish_on_gpu()
     membership.state.check()
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from allsum import settings
 from allsum.collectives.algorithms.selection import KernelLaunch
 from allsum.collectives.health.state import COLLECTIVES_TURN, State
-from allsum.collectives.requests import Request, Transfer, World
+from allsum.collectives.requests import Container, Request, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, View, new_array
 from allsum.runtime.devices import device_name
@@ -17,7 +17,7 @@ from allsum.runtime.launch import Launch
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import Shape
 from allsum.runtime.ordering import StreamOrder
-from allsum.runtime.streams import Stream, handle_of
+from allsum.runtime.streams import Stream
 
 # An operation's planner, then its options. The planner takes the cache, the arrays, whether peers can address each,
 # and those options. It raises for a bad argument.
@@ -62,6 +62,7 @@ class Plan:
     resources: tuple[int, ...] = COLLECTIVES_TURN
     current_stream: Callable[[], int] | None = None  # on a GPU
     kernel: Kernel | None = None
+    earlier_kernels: tuple[Kernel, ...] = ()  # of a call that does not fit in one kernel's parameters
     run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
     then: Callable[[Stream, tuple[Array, ...]], object] | None = None  # follows it, with the call's stream and arrays
     outputs: tuple[int, ...] = ()  # the arrays that the call returns
@@ -84,6 +85,9 @@ class Transport(Protocol):
 
     def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
         """`shared` says whether peers can address both arrays, and `indices` where they stand among the call's."""
+
+    def container(self, container: Container, like: View) -> Plan:
+        """`like` is any array of the parts' library and device."""
 
     def exchange(self, transfers: Sequence[Transfer]) -> Plan: ...
 
@@ -130,13 +134,12 @@ class BoundPlan:
 
     __slots__ = ("_arrays", "_owner", "_run", "_stream", "algorithm", "transport")
 
-    def __init__(self, cache: PlanCache, owner: object, call: Call, stream: Stream, *arrays: Array) -> None:
-        if stream is not None:
-            handle_of(stream)
-        cache.state.check()
-        plan, self._arrays = cache.find(call, stream, *arrays)
+    def __init__(
+        self, plan: Plan, owner: object, run: Callable[..., Any], stream: Stream, arrays: tuple[Array, ...]
+    ) -> None:
+        """`run` takes a stream and the arrays."""
         self.algorithm, self.transport = plan.algorithm, plan.transport
-        self._run, self._owner, self._stream = functools.partial(cache.run, call), owner, stream
+        self._run, self._owner, self._stream, self._arrays = run, owner, stream, arrays
 
     def __call__(self, *, stream: Stream = None) -> Array:
         """Run on `stream`, or else on the plan's own, or else on the current one."""

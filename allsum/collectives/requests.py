@@ -1,10 +1,11 @@
 """A checked call: which bytes go where. Operations make requests, and transports carry them out."""
 
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from allsum.collectives.signature import Signature
+from allsum.collectives.signature import CONTAINER, Signature, checksum_of
 from allsum.runtime.arrays import View
 from allsum.runtime.dtypes import DType
 from allsum.runtime.libraries import Shape
@@ -18,6 +19,7 @@ class Span(NamedTuple):
 
 
 NOTHING = Span(0, 0)
+PART_ALIGNMENT_BYTES = 64  # the widest access of any kernel, so that none touches two parts
 
 
 class World(NamedTuple):
@@ -78,6 +80,39 @@ class Request:
     longest_bytes: int  # of any span of any rank
     has_private_counts: bool = False  # no rank knows the others' spans, so the two above are only this rank's
     scales: bool = False  # with other rows in the input, all spans and the signature would follow its shape
+    container: "Container | None" = None  # which then says what moves, in place of the spans
+
+
+class Part(NamedTuple):
+    """One array of a container."""
+
+    x: View
+    out: View
+    indices: tuple[int, int]  # of the two among the call's arrays
+    label: int | str  # its index, or the `repr` of its key
+    signature: Signature  # of a call on it alone
+
+
+class Bundle(NamedTuple):
+    """Parts with the same arithmetic, which travel as one flat array."""
+
+    request: Request
+    parts: tuple[Part, ...]
+    starts: tuple[int, ...]  # of each part in that array, in bytes
+
+
+@dataclass(frozen=True)
+class Container:
+    """A call on several arrays."""
+
+    head: Signature  # the operation and its options
+    parts: tuple[Part, ...]
+    bundle: Callable[[Sequence[Part]], list[Bundle]]  # groups some of the parts
+
+    def signature(self, parts: Sequence[Part]) -> Signature:
+        """Ranks that agree on it agree on these parts, and on how many there are in all."""
+        checksum = checksum_of([(part.label, part.signature) for part in parts])
+        return self.head._replace(dtype=CONTAINER, shape=(len(self.parts),), checksum=checksum)
 
 
 class Transfer(NamedTuple):

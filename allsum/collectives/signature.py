@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,12 @@ from allsum.runtime.dtypes import NUMBERS, DType
 
 # Each operation, and what its signature's details are. The last may take any number of them.
 OPERATIONS = {
-    "all_reduce": (),
+    "all_reduce": ("part", "checksum"),
     "all_gather": ("axis", "*counts"),
     "reduce_scatter": ("axis", "*counts"),
     "all_to_all": ("split_axis", "concat_axis"),
-    "reduce": (),
-    "broadcast": (),
+    "reduce": ("part", "checksum"),
+    "broadcast": ("part", "checksum"),
     "gather": ("axis", "*counts"),
     "scatter": ("axis", "*counts"),
     "all_to_all with counts": ("split_axis", "concat_axis"),
@@ -29,12 +30,13 @@ ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
 MOST_RANKS = 16384
 
 _OPAQUE = "another dtype"
+CONTAINER, PYTHON_INT = "arrays", "a Python int"  # these take the place of a dtype
 
 # The values of a signature's first fields. Each takes as many bits as its values need. Its body, which follows, is
 # written by csrc/parameters.hpp.
 CHOICES: tuple[Sequence[Any], ...] = (
     tuple(OPERATIONS),
-    (*NUMBERS, _OPAQUE),
+    (*NUMBERS, _OPAQUE, CONTAINER, PYTHON_INT),
     (None, *OPS),
     (None, *ALGORITHMS),
     range(-1, MOST_RANKS),
@@ -45,6 +47,10 @@ _HEAD_BITS = 1 + sum(_WIDTHS)  # the call path sets the lowest for a call that a
 _ABRIDGED = (1 << AXES_BITS) - 1
 _ELEMENTS_BITS = 44
 _CHECKSUM_BITS = 128 - _HEAD_BITS - AXES_BITS - _ELEMENTS_BITS
+
+# A part's signature has room for only a checksum of its key. An error shows the keys that this process has used.
+_KEY_BITS, _MOST_KEYS = 28, 1 << 16
+_keys: dict[int, str] = {}
 
 NO_ROOT = -1
 IN_HANDLER = ", in a signal handler"
@@ -80,9 +86,22 @@ class Signature(NamedTuple):
             and encode_signature(0, _HEAD_BITS, len(shape), numbers)
         ):
             return cls(operation, name, op, algorithm, root, shape, details)
-        digest = hashlib.blake2b(repr((dtype.name, shape, details)).encode(), digest_size=8).digest()
-        elements, checksum = _low(math.prod(shape), _ELEMENTS_BITS), _low(int.from_bytes(digest), _CHECKSUM_BITS)
+        elements, checksum = _low(math.prod(shape), _ELEMENTS_BITS), checksum_of((dtype.name, shape, details))
         return cls(operation, name, op, algorithm, root, (elements,), (), checksum)
+
+    def as_part(self, label: int | str) -> "Signature":
+        """For one array of a container, with its index or the `repr` of its key. It may not tell all shapes apart."""
+        if isinstance(label, int):
+            detail = 2 * label
+        else:
+            if len(_keys) >= _MOST_KEYS:
+                _keys.clear()
+            detail = _low(zlib.crc32(label.encode()), _KEY_BITS) | 1
+            _keys[detail] = label
+        if self.checksum is None and encode_signature(0, _HEAD_BITS, len(self.shape), (*self.shape, detail)):
+            return self._replace(details=(detail,))
+        elements, checksum = _low(math.prod(self.shape), 32), _low(checksum_of(self), 12)
+        return self._replace(shape=(elements,), details=(detail, checksum), checksum=None)
 
     @property
     def head(self) -> tuple[int, int]:
@@ -115,6 +134,8 @@ class Signature(NamedTuple):
 
     @property
     def data(self) -> str:
+        if self.dtype == PYTHON_INT:
+            return PYTHON_INT
         text = f"{self.shape[0] if len(self.shape) == 1 else self.shape} × {self.dtype}"
         return text if self.checksum is None else f"{text} with checksum {self.checksum:x}"
 
@@ -130,6 +151,10 @@ class Signature(NamedTuple):
         return ", ".join(parts) + IN_HANDLER * self.in_handler
 
 
+def checksum_of(value: object) -> int:
+    return _low(int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest()), _CHECKSUM_BITS)
+
+
 def float_detail(value: float) -> int:
     return int(np.float32(value).view(np.uint32))
 
@@ -139,6 +164,7 @@ def dtype_detail(dtype: DType) -> int:
 
 
 _SHOWN: dict[str, Callable[[Any], str]] = {
+    "part": lambda detail: _keys.get(detail, f"with another key, {detail:x}") if detail % 2 else str(detail // 2),
     "eps": lambda bits: str(np.uint32(bits).view(np.float32)),
     "weight": lambda index: f"of {list(NUMBERS)[index]}",
 }

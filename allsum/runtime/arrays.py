@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from allsum.runtime import call_path
+from allsum.runtime import call_path, jax_arrays
 from allsum.runtime.devices import device_name, get_gpu, parse_device
 from allsum.runtime.dtypes import DType, resolve_dtype
 from allsum.runtime.foreign import adopt
@@ -86,6 +86,8 @@ def _torch_layout(tensor: Any, name: str) -> Layout:
 
 
 def _view_foreign(array: Any, name: str) -> View:
+    if jax_arrays.is_jax(array):
+        return jax_arrays.view(array, name)
     pointer, layout = view(adopt(array, name), name)
     if layout.gpu is not None and getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1]:
         layout = Layout(layout.shape, layout.byte_strides, layout.dtype, layout.gpu, CUPY, writable=False)

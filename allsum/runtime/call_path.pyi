@@ -16,12 +16,18 @@ def set_describer(describe: Callable[[Any, str], tuple[int, Any]], /) -> None:
 def learn(array: Any, library: Any, dtype: Any, /) -> None:
     """From now on, read arrays of exactly this type and this dtype without the describer."""
 
+def are_plain(*arrays: Any) -> bool:
+    """Whether each is None, or of a type that has been learnt."""
+
 def is_capturing(stream: int, /) -> bool:
     """Whether work on `stream` goes into a CUDA graph."""
 
 def join_streams(context: int, waiter: int, awaited: int, event: int, /) -> None:
     """Make later work on `waiter` follow all that is now on `awaited`."""
 
+def record_event(context: int, event: int, stream: int, /) -> None: ...
+def wait_event(context: int, event: int, stream: int, /) -> None: ...
+def is_event_done(context: int, event: int, /) -> bool: ...
 def encode_signature(head: int, head_bits: int, axes: int, numbers: tuple[int, ...], /) -> tuple[int, int] | None:
     """A signature's high and low words, or None if the numbers do not fit."""
 
@@ -34,6 +40,9 @@ def pack_message(
 ) -> bytes: ...
 def caller() -> tuple[CodeType, int] | None:
     """The code and the instruction of the user that this thread is running for."""
+
+def is_background() -> bool:
+    """Whether this thread is running a reserved call, so that what it raises does not reach the user."""
 
 def attach_clock(status: int, /) -> None:
     """Keep the time in the `Status` at this address, until it is detached."""
@@ -102,9 +111,21 @@ class PlanCache:
 
     def __init__(self, calls: Calls, /) -> None: ...
     def run(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> Any:
-        """Make the call, and return its outputs: None, one array, or a tuple."""
-    def find(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The plan, and the arrays with the missing outputs allocated."""
+        """Make the call, and return its outputs: None, one array, or a tuple. adapters.py gets what is not plain."""
     def set_segments(self, bounds: tuple[tuple[int, int], ...], /) -> None:
         """Say where the arrays lie that peers can address."""
     def clear(self) -> None: ...
+
+class PreparedCall:
+    """A call with its plan found and its missing outputs allocated, for use on `stream`."""
+
+    def __init__(self, cache: PlanCache, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> None: ...
+    def plan(self) -> Any: ...
+    def arrays(self) -> tuple[Any, ...]: ...
+    def results(self) -> Any: ...
+    def reserve(self) -> None:
+        """Take a place among the communicator's calls, and note the user's line. Any thread may then `run` it."""
+    def cancel(self) -> None:
+        """Give up that place, unless the call is running."""
+    def run(self, stream: Any, /) -> Any:
+        """Returns `results()`."""

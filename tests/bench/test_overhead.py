@@ -1,4 +1,4 @@
-"""`allsum bench host`, `startup`, `torch` and `native`."""
+"""`allsum bench host`, `startup`, `container`, `shapes`, `torch` and `native`."""
 
 from statistics import geometric_mean
 
@@ -20,8 +20,21 @@ def test_host_times_stand_beside_their_peers(tmp_path):
     _, saved = measured(tmp_path, "host", "-n", 2, "--repeats", 1)
     times = {row["call"]: row["time_us"] for row in saved["results"]}
     compared = [row for row in saved["results"] if row["peer"]]
-    assert len(compared) == 3
+    assert len(compared) == 15
     assert all(row["ratio"] == pytest.approx(row["time_us"] / times[row["peer"]]) for row in compared)
+
+
+@pytest.mark.gpus(1)
+def test_a_list_stands_beside_separate_calls(tmp_path):
+    _, saved = measured(tmp_path, "container", "--ranks", 2, "--arrays", 20)
+    (row,) = saved["results"]
+    assert (row["wrong"], row["ratio"]) == (0, pytest.approx(row["separate_us"] / row["list_us"]))
+
+
+def test_memory_is_read_as_the_shapes_go_by(tmp_path):
+    _, saved = measured(tmp_path, "shapes", "--shapes", 100)
+    assert [row["shapes"] for row in saved["results"]] == list(range(10, 101, 10))
+    assert all(row["resident_bytes"] > 1 << 20 for row in saved["results"])
 
 
 def test_the_pytorch_backend_stands_beside_gloo(tmp_path):

@@ -1,5 +1,8 @@
 """Kernel launches, as a communicator would pick them, without a communicator."""
 
+import functools
+
+from allsum.collectives.algorithms import container as containers
 from allsum.collectives.algorithms import exchange as exchanges
 from allsum.collectives.algorithms import rms_norm as fused
 from allsum.collectives.algorithms.device.workspace import Geometry
@@ -7,8 +10,9 @@ from allsum.collectives.algorithms.selection import Call, Target
 from allsum.collectives.algorithms.table import select
 from allsum.collectives.algorithms.tuning import Hardware, block_budget, default_tuning
 from allsum.collectives.ops.basic import Collective
+from allsum.collectives.ops.containers import bundle
 from allsum.collectives.ops.rms_norm import request_for
-from allsum.collectives.requests import PATTERNS, Transfer, World
+from allsum.collectives.requests import PATTERNS, Container, Part, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.dtypes import resolve_dtype
 from allsum.runtime.layout import Layout
@@ -36,6 +40,18 @@ def collective(ranks, name, length, dtype="float32", step=1, shared=False, **opt
     x = vector(length, dtype, step)
     made = request(name, World(0, ranks), x[1], **options)
     return select(Call(gpu_target(ranks), made, x, vector(made.result_shape[0], dtype, step), shared))
+
+
+def container_launches(target, name, pairs, algorithm=None):
+    """`pairs` holds each part's input and output."""
+    collective = Collective(World(target.rank, target.geometry.ranks), PATTERNS[name], algorithm, "sum", 1)
+    parts = tuple(Part(x, out, (i, i), i, collective.request(x[1]).signature) for i, (x, out) in enumerate(pairs))
+    return containers.launches_for(target, Container(parts[0].signature, parts, functools.partial(bundle, collective)))
+
+
+def container(ranks, name, length, dtypes=("float32",), step=1, count=200):
+    arrays = [vector(length, dtypes[index % len(dtypes)], step) for index in range(count)]
+    return container_launches(gpu_target(ranks), name, zip(arrays, arrays, strict=True))[0]
 
 
 def exchange(ranks, length):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from allsum.runtime.compiler import compile_for_gpu
-from tests.collectives.programs import collective, exchange, rms_norm
+from tests.collectives.programs import collective, container, exchange, rms_norm
 
 LARGE = 1 << 24
 FAMILIES = {
@@ -21,11 +21,14 @@ FAMILIES = {
     "uneven move": lambda: collective(4, "all_to_all", 64, split_counts=(16,) * 4, concat_counts=(16,) * 4),
     "norm in one shot": lambda: rms_norm(2, 1, 4096),
     "norm in two shots": lambda: rms_norm(8, 64, 4096),
+    "container": lambda: container(2, "all_reduce", 1024),
+    "container of two dtypes": lambda: container(8, "all_reduce", 1 << 16, ("bfloat16", "float32")),
     "exchange": lambda: exchange(4, LARGE),
 }
 GENERAL = {
     "ragged": lambda: collective(3, "all_reduce", LARGE + 1, op="max", dtype="float8_e5m2", shared=True),
     "strided": lambda: collective(2, "all_reduce", 64, op="avg", dtype="int64", step=3),
+    "strided container": lambda: container(3, "broadcast", 64, step=3),
 }
 
 

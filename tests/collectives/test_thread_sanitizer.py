@@ -15,10 +15,10 @@ from allsum.collectives.algorithms.tuning import Hardware, default_tuning
 from allsum.collectives.requests import PATTERNS, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.cache import SOURCE_ROOT
-from allsum.runtime.dtypes import FLOAT32
+from allsum.runtime.dtypes import FLOAT32, INT32
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
-from tests.collectives.programs import request
+from tests.collectives.programs import container_launches, request
 
 RUNS = 20  # some races show only under some schedules
 # Parameters hold addresses, so the program maps its memory at a fixed one, in a range that ThreadSanitizer allows.
@@ -84,13 +84,21 @@ def programs_of(geometry, rank):
     def array(segment, count):
         return own + segment + DATA, Layout((count,), (4,), FLOAT32, None, NUMPY)
 
+    def parts(count):
+        for index, dtype in enumerate([FLOAT32, INT32, FLOAT32]):
+            layout = Layout((count + index,), (4,), dtype, None, NUMPY)
+            yield [(own + segment + DATA + 10_000 * index, layout) for segment in (INPUT, OUTPUT)]
+
     for _ in range(120):
         name, count = (
-            choose.choice([*PATTERNS, *["all_reduce"] * 4, "uneven", "sendrecv"]),
+            choose.choice([*PATTERNS, *["all_reduce"] * 4, "uneven", "sendrecv", "container", "container"]),
             choose.choice([0, 12, 2400]),
         )
         algorithm, ordinary_rank = choose.choice(["packet", "staged", "direct"]), choose.randrange(3 * ranks)
         x = array(INPUT, count)
+        if name == "container":
+            yield from container_launches(target, choose.choice(["all_reduce", "broadcast"]), parts(count), algorithm)
+            continue
         if name == "sendrecv":
             pair = (x, (rank + 1) % ranks, True), (array(OUTPUT, count), (rank - 1) % ranks, False)
             yield exchange.launch_for(target, [Transfer(*transfer) for transfer in pair])
@@ -147,6 +155,7 @@ DAMAGES = {
         "push(group, call, window);\n      if (!group.barrier()) return false;",
         "push(group, call, window);\n      group.arrive();\n      if (!group.agree()) return false;",
     ),
+    "the barrier between bundles": ("container.cuh", "group.barrier() && run_bundles", "run_bundles"),
     "the wait in a barrier": ("device/group.cuh", "< round ? only(peer) : 0", "< round - 1 ? only(peer) : 0"),
     "the second set of stages": ("device/group.cuh", "stages[barriers % 2]", "stages[0]"),
 }

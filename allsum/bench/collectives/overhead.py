@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from allsum import kernels
 from allsum.bench.collectives import options
 from allsum.bench.collectives.patterns import DELAY
 from allsum.bench.command import CsvOption, JsonOption
@@ -26,6 +27,7 @@ from allsum.runtime.launch import load_kernel
 from allsum.validation import rank_input, reference_all_reduce, verify_all_reduce_sum
 
 _COUNT = 256  # elements: small, so that the GPU's queue drains quickly
+_ALIGNMENTS = 4  # that the end of a float32 array can have. The first call with each loads a kernel
 _BARE_LAUNCH, _TORCH_ADD = "bare launch with cuda.bindings", "torch.add(x, x, out=y)"
 
 
@@ -44,34 +46,68 @@ def _bare_launch(gpu: int) -> Callable[[], object]:
     return lambda _keep=(argument, parameters): launch(function, 1, 1, 1, 1, 1, 1, 0, stream, address, 0)  # type: ignore[misc]
 
 
+def _library_calls(
+    bench_ranks: BenchRanks, put: Callable[[Array], Array], count: int
+) -> tuple[dict[str, Callable[[], object]], Callable[[], None]]:
+    """What is timed on one library's arrays, each up to `count` times, and a check of the results."""
+    comm, values = bench_ranks.comm, rank_input(bench_ranks.rank, _COUNT, "float32")
+    x, y, awaited, doubled, normed = (put(values) for _ in range(5))
+    memory = put(np.resize(values, _COUNT + (_COUNT + 1) * (count + _ALIGNMENTS)))
+    fresh = iter([memory[_COUNT * step :][: _COUNT + step] for step in range(count + _ALIGNMENTS)])
+    for _ in range(_ALIGNMENTS):
+        comm.all_reduce(next(fresh))
+
+    def check() -> None:
+        for out in (y, awaited, comm.all_reduce(x), comm.all_reduce(memory[_COUNT:][: _COUNT + count])[:_COUNT]):
+            _require_sum(bench_ranks, out)
+        for out, expected in ((doubled, values + values), (normed, kernels.rms_norm(values, values))):
+            if not np.allclose(np.asarray(to_device(out, "cpu")), expected):
+                raise AllsumError(f"a kernel's result is wrong on rank {bench_ranks.rank}")
+
+    add, rms_norm = kernels.add, kernels.rms_norm
+    functions: dict[str, Callable[[], object]] = {
+        "all_reduce(x, out=y)": lambda: comm.all_reduce(x, out=y),
+        "all_reduce(x)": lambda: comm.all_reduce(x),
+        "all_reduce(x), new length and address": lambda: comm.all_reduce(next(fresh)),
+        "all_reduce(x, out=y), async and wait": lambda: comm.all_reduce(x, out=awaited, async_op=True).wait(),
+        "all_reduce(x), async and wait": lambda: comm.all_reduce(x, async_op=True).wait(),
+        "kernels.add(x, x, out=y)": lambda: add(x, x, out=doubled),
+        "kernels.rms_norm(x, w, out=y)": lambda: rms_norm(x, x, out=normed),
+    }
+    return functions, check
+
+
 def _time_enqueueing(bench_ranks: BenchRanks, calls: int, repeats: int) -> Iterator[Any]:
-    comm = bench_ranks.comm
+    comm, warmup = bench_ranks.comm, max(calls // 5, 1)
     assert bench_ranks.gpu is not None
     values = rank_input(bench_ranks.rank, _COUNT, "float32")
-    x, y, planned = (to_device(values, comm.device) for _ in range(3))
-    plan, outputs = comm.plan("all_reduce", x, out=planned), [y, planned]
+    x, planned = (to_device(values, comm.device) for _ in range(2))
+    plan, checks = comm.plan("all_reduce", x, out=planned), [lambda: _require_sum(bench_ranks, planned)]
     # Each has the peer that it is compared with. All are called through one Python frame.
     functions: dict[str, tuple[Callable[[], object], str | None]] = {
         _BARE_LAUNCH: (_bare_launch(bench_ranks.gpu), None),
         "plan()": (lambda: plan(), _BARE_LAUNCH),
-        "all_reduce(x, out=y), CuPy": (lambda: comm.all_reduce(x, out=y), _TORCH_ADD),
     }
+    libraries = {"CuPy": lambda array: to_device(array, comm.device)}
     if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
-        tensor, result, doubled = (torch.from_numpy(values).to(comm.device) for _ in range(3))
-        functions["all_reduce(x, out=y), PyTorch"] = (lambda: comm.all_reduce(tensor, out=result), _TORCH_ADD)
+        libraries["PyTorch"] = lambda array: torch.from_numpy(array).to(comm.device)
+        tensor, doubled = (libraries["PyTorch"](values) for _ in range(2))
         functions[_TORCH_ADD] = (lambda: torch.add(tensor, tensor, out=doubled), None)
-        outputs.append(result)
+    for library, put in libraries.items():
+        timed, check = _library_calls(bench_ranks, put, repeats * (calls + warmup))
+        functions |= {f"{name}, {library}": (function, _TORCH_ADD) for name, function in timed.items()}
+        checks.append(check)
     yield READY
 
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(repeats):  # in turns, so that a change in the processor's speed affects all alike
         for name, (function, _) in functions.items():
             bench_ranks.barrier()
-            samples[name] += time_on_host(function, calls=calls, repeats=1, warmup=max(calls // 5, 1))
+            samples[name] += time_on_host(function, calls=calls, repeats=1, warmup=warmup)
             comm.synchronize()
             call("cuCtxSynchronize")
-    for output in outputs:
-        _require_sum(bench_ranks, output)
+    for check in checks:
+        check()
     times = {name: statistics.median(seconds) * 1e6 for name, seconds in samples.items()}
     rows = [
         {
@@ -94,12 +130,12 @@ def host(
     json_path: JsonOption = None,
     csv_path: CsvOption = None,
 ) -> int:
-    """Time how long one of several process ranks takes to enqueue a GPU all-reduce."""
+    """Time how long one of several process ranks takes to enqueue a GPU all-reduce, or a kernel."""
     report = Report("host", *((json_path, csv_path) if is_reporter() else ()))
     device = options.resolve_device("cuda")
     size = options.resolve_ranks(ranks or (None if launcher_ranks() else 2), device)
     [(report.machine, report.rows)] = run_jobs([Job(_time_enqueueing, (calls, repeats), size, device)])
-    columns = Column("call", 31), Column("µs", 7, ".2f"), Column("ratio", 6, ".2f"), Column("to", 31)
+    columns = Column("call", 47), Column("µs", 7, ".2f"), Column("ratio", 6, ".2f"), Column("to", 31)
     with options.reporting():
         print(f"Host time on rank 0 of {size} processes; {report.machine['gpu']}, {report.machine['cpu']}")
         print(table_header(columns))

@@ -1,6 +1,7 @@
 // Every kernel that only communicates. Each algorithm's Python module names the instance that it needs.
 #pragma once
 
+#include "collectives/algorithms/container.cuh"
 #include "collectives/algorithms/direct.cuh"
 #include "collectives/algorithms/exchange.cuh"
 #include "collectives/algorithms/packet.cuh"

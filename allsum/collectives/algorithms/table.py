@@ -19,6 +19,11 @@ ALGORITHMS: tuple[Callable[[Call], Route | Shortcut | None], ...] = (
 )
 
 
+def route_for(call: Call) -> Route:
+    """For arrays that no shortcut could use."""
+    return next(choice for algorithm in ALGORITHMS if isinstance(choice := algorithm(call), Route))
+
+
 def select(call: Call) -> KernelLaunch:
     shortcut = None
     for algorithm in ALGORITHMS:

@@ -8,6 +8,7 @@ from allsum.collectives.control.base import Control
 from allsum.collectives.health.job import Job
 from allsum.collectives.health.state import State
 from allsum.collectives.plan import PlanCache, Transport
+from allsum.collectives.work import AsyncCalls
 from allsum.errors import AllsumError, RankError
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Membership:
     def __post_init__(self) -> None:
         self.neighbours = list(range(self.state.size))
         self.plans = PlanCache(self.state, self.transports)
+        self.async_calls = AsyncCalls(self.state, self.group.gpu)
 
     def leave(self) -> None:
         """Free all of it, however far start-up came."""
@@ -58,6 +60,7 @@ class Membership:
             control.hang_up() if control else self.state.close()
             while self.transports:
                 self.transports.popitem()[1].close()
+            self.async_calls.close()
             if control:
                 control.close()
             if self.local:

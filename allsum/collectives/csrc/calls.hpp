@@ -18,7 +18,11 @@ struct Site {
   Ref code, instruction;
   bool in_handler = false;
 
+  // Set while this thread runs a call that the user made on another.
+  static inline thread_local const Site* adopted = nullptr;
+
   static Site of_caller() {
+    if (adopted) return *adopted;
     for (Ref frame = reinterpret_cast<PyObject*>(PyEval_GetFrame()); frame; frame = optional(frame, NAME("f_back"))) {
       auto* known_frame = reinterpret_cast<PyFrameObject*>(static_cast<PyObject*>(frame));
       Ref code = own(reinterpret_cast<PyObject*>(PyFrame_GetCode(known_frame)));
@@ -31,6 +35,7 @@ struct Site {
 
   Ref to_python() const { return code ? tuple(code, instruction) : Ref(Py_None); }
   static Ref caller(Arguments) { return of_caller().to_python(); }
+  static Ref is_background(Arguments) { return boolean(adopted); }
 
  private:
   // Looking for a signal handler means walking the whole stack. So only code that was first met in one is suspected.
@@ -59,9 +64,17 @@ class Calls : public Object<Calls> {
   // A call's place in the queue. It has its turn once no earlier one needs the same.
   class Claim {
    public:
-    Claim(Calls& calls, const Resources& resources) : calls_(calls), resources_(resources) {
-      if (calls.has_claim(thread_)) call_method(calls.self(), NAME("refuse_nested"));
+    // One that is only `reserved` belongs to no thread, until one takes it.
+    Claim(Calls& calls, const Resources& resources, bool reserved = false) : calls_(calls), resources_(resources) {
+      if (calls.has_claim(PyThread_get_thread_ident())) call_method(calls.self(), NAME("refuse_nested"));
       calls.claims_.push_back(this);
+      if (!reserved) take();
+    }
+    Claim(const Claim&) = delete;
+    ~Claim() { leave(); }
+
+    void take() {
+      thread_ = PyThread_get_thread_ident();
       while (!has_turn()) {
         without_gil([] { return usleep(kPollMicroseconds); });
         if (PyErr_CheckSignals()) {
@@ -70,8 +83,6 @@ class Calls : public Object<Calls> {
         }
       }
     }
-    Claim(const Claim&) = delete;
-    ~Claim() { leave(); }
 
    private:
     friend Calls;
@@ -91,7 +102,7 @@ class Calls : public Object<Calls> {
 
     Calls& calls_;
     const Resources& resources_;
-    unsigned long thread_ = PyThread_get_thread_ident();
+    unsigned long thread_ = 0;
   };
 
   Ref init(Arguments) { return Py_None; }

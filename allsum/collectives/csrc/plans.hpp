@@ -82,6 +82,7 @@ struct Plan {
   std::vector<int64> outputs;
   std::vector<std::pair<size_t, Ref>> missing;  // an argument to allocate, and its shape
   std::optional<Kernel> kernel;
+  std::vector<Kernel> earlier_kernels;
   std::optional<AnyLength> any_length;
   uint64 grain_bytes = 0;  // of the lengths that its kernel was chosen for
 
@@ -94,6 +95,7 @@ struct Plan {
     outputs = to_numbers(attribute(python, NAME("outputs")));
     for_items(attribute(python, NAME("missing")), [&](PyObject* pair) { missing.emplace_back(to_unsigned(item(pair, 0)), item(pair, 1)); });
     if (Ref each = optional(python, NAME("kernel"))) kernel.emplace(each);
+    for_items(attribute(python, NAME("earlier_kernels")), [&](PyObject* each) { earlier_kernels.emplace_back(each); });
     if (Ref each = optional(python, NAME("any_length"))) any_length.emplace(each);
   }
 };
@@ -130,17 +132,25 @@ class Invocation {
     return call(plan.allocate, tuple_of(x.axes, length), stream_);
   }
 
-  void run(const Plan& plan) {
+  void set_stream(PyObject* stream) { stream_ = stream; }
+
+  void run(const Plan& plan, bool has_turn = false) {
     Ref handle = plan.current_stream ? stream_handle(plan) : Ref(Py_None);
     bool capturing = plan.current_stream && runtime::is_capturing(to_pointer(handle));
     {
-      Calls::Claim claim(calls_, plan.resources);
+      std::optional<Calls::Claim> claim;
+      if (!has_turn) claim.emplace(calls_, plan.resources);
       PyObject* description = signature_ ? nullptr : static_cast<PyObject*>(plan.description);
       uint64 serial = 0;
       if (plan.description) serial = calls_.enter(plan.transport, description, signature_.value_or(Signature{}), plan.collective, capturing);
+      for (const Kernel& kernel : plan.earlier_kernels) launch(kernel, serial, handle, capturing);
       plan.kernel ? launch(*plan.kernel, serial, handle, capturing) : void(call(plan.run, handle));
     }
-    if (plan.then) call(plan.then, stream_, tuple_of(count_, [&](size_t i) { return (*this)[i].array; }));
+    if (plan.then) call(plan.then, stream_, arrays());
+  }
+
+  Ref arrays() {
+    return tuple_of(count_, [&](size_t i) { return (*this)[i].array; });
   }
 
   Ref results(const Plan& plan) {
@@ -161,7 +171,7 @@ class Invocation {
     uint32 blocks = count_ ? fill(kernel, parameters) : kernel.blocks;
     Place& place = *reinterpret_cast<Place*>(parameters + kernel.place_at);
     place.serial = serial;
-    if (kernel.sizing) reinterpret_cast<Extent*>(parameters + kernel.extent_at)->signature.low |= calls_.in_handler();
+    if (kernel.extent_at) reinterpret_cast<Extent*>(parameters + kernel.extent_at)->signature.low |= calls_.in_handler();
     auto has_failed = [&] { return __atomic_load_n(&place.status->failure, __ATOMIC_ACQUIRE) != kNone; };
 
     if (kernel.host_function) {
@@ -240,16 +250,11 @@ class PlanCache : public Object<PlanCache> {
   }
 
   Ref run(Arguments arguments) {
+    if (!runtime::Arrays::instance().knows_types(arguments.from(2))) return run_adapted(arguments);
     Invocation invocation(Calls::of(calls_), arguments[1], arguments.from(2).size);
     std::shared_ptr<Plan> plan = prepare(arguments, invocation);
     invocation.run(*plan);
     return invocation.results(*plan);
-  }
-
-  Ref find(Arguments arguments) {
-    Invocation invocation(Calls::of(calls_), arguments[1], arguments.from(2).size);
-    std::shared_ptr<Plan> plan = prepare(arguments, invocation);
-    return tuple(plan->python, tuple_of(invocation.size(), [&](size_t i) { return invocation[i].array; }));
   }
 
   Ref set_segments(Arguments arguments) {
@@ -266,10 +271,16 @@ class PlanCache : public Object<PlanCache> {
   }
 
  private:
+  friend class PreparedCall;
   static constexpr size_t kMostPlans = 4096;
 
   // How much of a call a plan depends on, beside its options and the kinds of its arrays.
   enum Scope { kAnyLength, kLayouts, kAddresses, kScopes };
+
+  Ref run_adapted(Arguments arguments) {
+    static PyObject* run = imported("allsum.collectives.adapters", NAME("run")).release();
+    return call(run, self(), arguments[0], arguments[1], tuple_of(arguments.size - 2, [&](size_t i) { return arguments[2 + i]; }));
+  }
 
   std::shared_ptr<Plan> prepare(Arguments arguments, Invocation& invocation) {
     PyObject* call = arguments[0];
@@ -310,9 +321,8 @@ class PlanCache : public Object<PlanCache> {
   }
 
   Ref describe(PyObject* call, Invocation& invocation) {
-    Ref arrays = tuple_of(invocation.size(), [&](size_t i) { return invocation[i].array; });
     Ref shared = tuple_of(invocation.size(), [&](size_t i) { return boolean(invocation[i].segment); });
-    return call_method(self(), NAME("make"), call, arrays, shared);
+    return call_method(self(), NAME("make"), call, invocation.arrays(), shared);
   }
 
   std::shared_ptr<Plan> look_up(PyObject* call, Invocation& invocation) {

@@ -92,7 +92,7 @@ class State(Policy):
         rank = self.job.rank
         cause = self.job.cause if isinstance(exception, RankError) else None
         self.set_error(cause or RankLostError(f"rank {rank} {reason}", [rank]))
-        self.seen = True
+        self.seen |= not call_path.is_background()
 
     def interrupted(self, exception: BaseException) -> NoReturn:
         """A call has stopped half-way, so no later one can succeed."""
@@ -119,15 +119,16 @@ class State(Policy):
         assert self.refusal
         if self.refusal is not self.error or self.error is None:
             raise copy.copy(self.refusal)
-        first, self._raised = not self._raised, True
-        if first:
+        first, reaches_user = not self._raised, not call_path.is_background()
+        self._raised |= reaches_user
+        if first and not self._site:
             noted = self.entry(self.failed_serial)
             self._site = noted[3] if noted else call_path.caller()
         place = f"\nThis rank's call is at {history.file_and_line(self._site)}" if self._site else ""
         error = for_members(self.error, self.members, place)
         if not first:
             error.add_note("This communicator failed earlier. It takes only shrink() and close().")
-        self.seen = True
+        self.seen |= reaches_user
         with self.job.lock:
             self.job.cause = self.error
             for member in self.job.members if first else ():

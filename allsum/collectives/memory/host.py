@@ -36,13 +36,17 @@ def _checked(address: int, nbytes: int) -> int:
     return address
 
 
+def require_room(nbytes: int) -> None:
+    """Linux may agree to any size, and kill the process once it is filled."""
+    if nbytes > (most_bytes := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
+        raise OSError(errno.ENOMEM, f"{nbytes} bytes are more than this machine's memory of {most_bytes}")
+
+
 class HostMemory:
     can_withdraw = True
 
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
-        # Linux would agree to any size, and kill the process once it is filled.
-        if nbytes > (most_bytes := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
-            raise OSError(errno.ENOMEM, f"{nbytes} bytes are more than this machine's memory of {most_bytes}")
+        require_room(nbytes)
         descriptor = os.memfd_create("allsum")
         try:
             os.ftruncate(descriptor, nbytes)

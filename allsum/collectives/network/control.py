@@ -1,10 +1,12 @@
 """Agreement on each call, and the collectives on Python objects, over an engine on the host."""
 
 import hashlib
+import itertools
+import json
 import pickle
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -41,8 +43,11 @@ class NetworkControl(Control):
             reach *= RADIX
         state.connect(EngineRecorder(group))
 
-    def agree(self, call: str, has_payload: bool = False) -> bool:
-        """Return once every rank has entered this same call, and say whether any has a payload."""
+    def agree(self, call: str, has_payload: bool = False, parts: Sequence[str] = ()) -> bool:
+        """Return once every rank has entered this same call, and say whether any has a payload.
+
+        `call` may hold a checksum of some `parts`. An error then shows the first of those that differs.
+        """
         state, call = self.state, call + IN_HANDLER * self.state.in_handler()
         position = state.count(), self.unchecked_digest
         own, differs = hashlib.blake2b(f"{position}{call}".encode(), digest_size=16).digest(), False
@@ -54,10 +59,18 @@ class NetworkControl(Control):
         if differs:
             calls, positions = zip(*map(pickle.loads, self.gather(pickle.dumps((call, position)))), strict=True)
             if len(set(positions)) == 1:
+                calls = self._first_difference(calls, parts)
                 state.fail(mismatch(dict(zip(state.members, calls, strict=True)), f"call {state.count()}"))
             texts = [f"{count - 1} calls, the native ones with checksum {digest:08x}" for count, digest in positions]
             state.fail(mismatch(dict(zip(state.members, texts, strict=True)), f"the calls before this {call}"))
         return has_payload
+
+    def _first_difference(self, calls: tuple[str, ...], parts: Sequence[str]) -> tuple[str, ...]:
+        everyones = list(map(json.loads, self.gather(json.dumps(parts).encode())))
+        for texts in itertools.zip_longest(*everyones) if all(everyones) else ():
+            if len(set(texts)) > 1:
+                return tuple(text or call for text, call in zip(texts, calls, strict=True))
+        return calls
 
     def exchange(self, call: str, payload: bytes = b"") -> list[Message]:
         self.state.check()

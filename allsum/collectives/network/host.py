@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from allsum.collectives.algorithms.selection import host_function
+from allsum.collectives.memory.host import require_room
 from allsum.collectives.network import staging
 from allsum.collectives.network.control import NetworkControl
 from allsum.collectives.network.engines.base import BackgroundCall, Pending, Reducer, Tag
@@ -115,6 +116,7 @@ class HostTransport(EngineTransport):
             action(None)
 
     def _allocate(self, nbytes: int) -> Array:
+        require_room(nbytes)
         try:
             return np.empty(nbytes, np.uint8)
         except MemoryError as error:

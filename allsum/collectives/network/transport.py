@@ -1,5 +1,7 @@
 """What the transports over an engine share: a schedule becomes a list of actions on a fixed scratch."""
 
+import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +15,8 @@ from allsum.collectives.network.control import NetworkControl
 from allsum.collectives.network.engines.base import Buffer
 from allsum.collectives.network.schedule import Fold, Hop, Leg, NativeSum, Piece, Scheduler, Stage
 from allsum.collectives.network.topology import Topology
-from allsum.collectives.requests import Request, Transfer
+from allsum.collectives.plan import Plan
+from allsum.collectives.requests import PATTERNS, Bundle, Container, Request, Span, Transfer
 from allsum.collectives.signature import Signature
 from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime import call_path
@@ -47,6 +50,14 @@ class EngineTransport:
         self._neighbours = {rank: index for index, rank in enumerate(topology.neighbours[control.rank]) if local}
         self._stages: dict[Any, list[Action]] = {}
 
+    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
+        raise NotImplementedError
+
+    def container(self, container: Container, like: View) -> Plan:
+        signature = container.signature(container.parts)
+        request = Request(PATTERNS[signature.operation], signature, UINT8, None, (), (), 0, 0, container=container)
+        return self.collective(request, like, like, False, (0, 0))
+
     def shared_bytes(self, call: str, nbytes: int) -> Array:
         """Every array passes through the scratch, so an ordinary one is as fast as any."""
         made = []
@@ -57,9 +68,34 @@ class EngineTransport:
         return ()
 
     def _staged(self, request: Request, x: View, out: View, native: bool = False) -> list[Action]:
+        def copies(pieces: Sequence[Piece], unpacks: bool) -> list[Action]:
+            return self._copies(out if unpacks else x, pieces, self.scratch, unpacks)
+
+        if (container := request.container) is None:
+            return self._windows(request, copies, native)
+        return [
+            action
+            for bundle in container.bundle(container.parts)
+            for action in self._windows(bundle.request, functools.partial(self._bundle_copies, bundle))
+        ]
+
+    def _bundle_copies(self, bundle: Bundle, pieces: Sequence[Piece], unpacks: bool) -> list[Action]:
+        actions: list[Action] = []
+        for (first, nbytes), offset in pieces:
+            low, high = bisect.bisect_right(bundle.starts, first) - 1, bisect.bisect_left(bundle.starts, first + nbytes)
+            for part, start in zip(bundle.parts[low:high], bundle.starts[low:high], strict=True):
+                begin, end = max(first, start), min(first + nbytes, start + part.x[1].nbytes)
+                piece = Piece(Span(begin - start, end - begin), offset + begin - first)
+                actions += self._copies(part.out if unpacks else part.x, [piece], self.scratch, unpacks)
+        return actions
+
+    def _windows(
+        self, request: Request, copies: Callable[[Sequence[Piece], bool], list[Action]], native: bool = False
+    ) -> list[Action]:
+        """`copies` moves pieces into the scratch, or with True out of it."""
         actions: list[Action] = []
         for packs, stages, unpacks in self.scheduler.windows(request, native):
-            actions += self._copies(x, packs, self.scratch, unpacks=False)
+            actions += copies(packs, False)
             for stage in stages:
                 key = stage, request.dtype, request.signature.op
                 if key not in self._stages:
@@ -67,7 +103,7 @@ class EngineTransport:
                         self._stages.clear()
                     self._stages[key] = list(self._actions_of(stage, request))
                 actions += self._stages[key]
-            actions += self._copies(out, unpacks, self.scratch, unpacks=True)
+            actions += copies(unpacks, True)
         return actions
 
     def _copies(self, array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) -> list[Action]:
@@ -103,6 +139,9 @@ class EngineTransport:
         """What to call the request, and how to make sure that every rank has made the same one."""
         control, signature = self.control, request.signature
         call = f"{signature} on the {'CPU' if self.gpu is None else 'GPU'}" if control.has_gpu else str(signature)
+        if request.container:
+            parts = [str(part.signature.as_part(part.label)) for part in request.container.parts]
+            return call, lambda: control.agree(call, parts=parts)
         if not request.has_private_counts:
             return call, lambda: control.agree(call)
         own = np.array([[span.nbytes for span in spans] for spans in (request.sends, request.receives)], np.uint64)

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 from collections.abc import Sequence
 
+from allsum.collectives.algorithms import container as containers
 from allsum.collectives.algorithms import exchange, table
 from allsum.collectives.algorithms.device.workspace import Geometry, Status
 from allsum.collectives.algorithms.selection import Call, KernelLaunch, Target
@@ -12,7 +13,7 @@ from allsum.collectives.control.local import LocalControl
 from allsum.collectives.health.waits import KernelStatus
 from allsum.collectives.memory.segments import Memory, SharedArrays, share
 from allsum.collectives.plan import AnyLength, Kernel, Plan
-from allsum.collectives.requests import Request, Transfer
+from allsum.collectives.requests import Container, Request, Transfer
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, View
 from allsum.runtime.layout import Layout
@@ -46,6 +47,11 @@ class PeerMemoryTransport:
         plan = self.plan(table.select(call), call.request.signature, x[1])
         any_length = AnyLength(call.least_bytes, call.most_bytes, signature_head=call.request.signature.head)
         return dataclasses.replace(plan, any_length=any_length if call.scales else None)
+
+    def container(self, container: Container, like: View) -> Plan:
+        *earlier, last = containers.launches_for(self.target, container)
+        plan = self.plan(last, container.signature(container.parts), like[1])
+        return dataclasses.replace(plan, earlier_kernels=tuple(map(self._load, earlier)))
 
     def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         plan = self.plan(exchange.launch_for(self.target, transfers), None, transfers[0].array[1])

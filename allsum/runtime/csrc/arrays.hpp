@@ -107,6 +107,16 @@ class Arrays {
     return layout;
   }
 
+  // Whether each is None, or of a type that has been learnt.
+  bool knows_types(Arguments arrays) const {
+    for (size_t i = 0; i < arrays.size; ++i) {
+      if (arrays[i] != Py_None && !reader_for(arrays[i])) return false;
+    }
+    return true;
+  }
+
+  static Ref are_plain(Arguments arrays) { return boolean(instance().knows_types(arrays)); }
+
   static Ref view(Arguments arguments) {
     Arrays& arrays = instance();
     Header header;

@@ -1,6 +1,6 @@
 // The compiled call path: what every call does on the host. call_path.pyi documents what Python sees of it.
 #include "collectives/csrc/clock.hpp"
-#include "collectives/csrc/plans.hpp"
+#include "collectives/csrc/prepared_call.hpp"
 
 using namespace allsum::collectives;
 using namespace allsum::runtime;
@@ -9,13 +9,18 @@ static PyMethodDef functions[] = {
     function<Arrays::view>("view"),
     function<Arrays::set_describer>("set_describer"),
     function<Arrays::learn>("learn"),
+    function<Arrays::are_plain>("are_plain"),
     function<stream_is_capturing>("is_capturing"),
     function<join_streams>("join_streams"),
+    function<record_event>("record_event"),
+    function<wait_event>("wait_event"),
+    function<is_event_done>("is_event_done"),
     function<encode_signature>("encode_signature"),
     function<pack_place>("pack_place"),
     function<pack_extent>("pack_extent"),
     function<pack_message>("pack_message"),
     function<Site::caller>("caller"),
+    function<Site::is_background>("is_background"),
     function<Clock::attach>("attach_clock"),
     function<Clock::detach>("detach_clock"),
     {},
@@ -50,10 +55,18 @@ PyMODINIT_FUNC PyInit_call_path() {
     PlanCache::define(module, "allsum.runtime.call_path.PlanCache",
                       {
                           PlanCache::method<&PlanCache::run>("run"),
-                          PlanCache::method<&PlanCache::find>("find"),
                           PlanCache::method<&PlanCache::set_segments>("set_segments"),
                           PlanCache::method<&PlanCache::clear>("clear"),
                       });
+    PreparedCall::define(module, "allsum.runtime.call_path.PreparedCall",
+                         {
+                             PreparedCall::method<&PreparedCall::plan>("plan"),
+                             PreparedCall::method<&PreparedCall::arrays>("arrays"),
+                             PreparedCall::method<&PreparedCall::results>("results"),
+                             PreparedCall::method<&PreparedCall::reserve>("reserve"),
+                             PreparedCall::method<&PreparedCall::cancel>("cancel"),
+                             PreparedCall::method<&PreparedCall::run>("run"),
+                         });
     return module;
   });
 }

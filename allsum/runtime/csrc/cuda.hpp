@@ -27,6 +27,8 @@ struct Driver {
   int (*capture_status)(Handle, int*);
   int (*wait_event)(Handle, Handle, uint32);
   int (*record_event)(Handle, Handle);
+  int (*query_event)(Handle);
+  int (*exchange_capture_mode)(int*);
 
   // Python has started the driver before it has any handle to pass.
   static const Driver& instance() {
@@ -42,6 +44,8 @@ struct Driver {
       find(driver.capture_status, "cuStreamIsCapturing");
       find(driver.wait_event, "cuStreamWaitEvent");
       find(driver.record_event, "cuEventRecord");
+      find(driver.query_event, "cuEventQuery");
+      find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
       return driver;
     }();
     return driver;
@@ -78,6 +82,32 @@ inline Ref join_streams(Arguments arguments) {
     return status ? status : driver.wait_event(waiter, event, 0);
   });
   return Py_None;
+}
+
+inline Ref record_event(Arguments arguments) {
+  Handle event = to_pointer(arguments[1]), stream = to_pointer(arguments[2]);
+  on_gpu(to_pointer(arguments[0]), NAME("cuEventRecord"), [&](const Driver& driver) { return driver.record_event(event, stream); });
+  return Py_None;
+}
+
+inline Ref wait_event(Arguments arguments) {
+  Handle event = to_pointer(arguments[1]), stream = to_pointer(arguments[2]);
+  on_gpu(to_pointer(arguments[0]), NAME("cuStreamWaitEvent"), [&](const Driver& driver) { return driver.wait_event(stream, event, 0); });
+  return Py_None;
+}
+
+inline Ref is_event_done(Arguments arguments) {
+  constexpr int kNotReady = 600, kRelaxedCapture = 2;
+  Handle event = to_pointer(arguments[1]);
+  int status = 0;
+  on_gpu(to_pointer(arguments[0]), NAME("work on the GPU"), [&](const Driver& driver) {
+    int mode = kRelaxedCapture;  // or the query would break a capture
+    driver.exchange_capture_mode(&mode);
+    status = driver.query_event(event);
+    driver.exchange_capture_mode(&mode);
+    return status == kNotReady ? 0 : status;
+  });
+  return boolean(!status);
 }
 
 class Launch : public Object<Launch> {

@@ -5,6 +5,7 @@ import pytest
 
 from tests.collectives import test_all_reduce as all_reduce
 from tests.collectives import test_collectives as collectives
+from tests.collectives import test_containers as containers
 from tests.collectives import test_point_to_point as point_to_point
 from tests.collectives import test_streams_and_graphs as graphs
 from tests.collectives.expected import NAMES
@@ -13,6 +14,12 @@ from tests.collectives.test_all_reduce import (
     test_the_result_is_a_new_array_of_the_same_kind_and_shape,
 )
 from tests.collectives.test_arithmetic import test_known_values
+from tests.collectives.test_async import (
+    test_a_pending_recv_does_not_hold_up_a_later_send,
+    test_an_asynchronous_mismatch_is_raised_by_wait,
+    test_calls_keep_their_order,
+)
+from tests.collectives.test_axes import test_all_to_all_swaps_two_axes, test_gather_and_scatter_with_counts
 from tests.collectives.test_collectives import (
     test_a_0_d_array_counts_as_one_row,
     test_in_place,
@@ -20,6 +27,12 @@ from tests.collectives.test_collectives import (
     test_plans_of_strided_rows_return_new_arrays,
     test_uneven_all_to_all,
 )
+from tests.collectives.test_containers import (
+    test_a_part_that_differs_is_named_and_nothing_is_written,
+    test_any_strides_in_place,
+)
+from tests.collectives.test_numbers import test_numbers_come_back_exact
+from tests.collectives.test_plans import test_empty_refuses_more_than_the_machine_has
 from tests.collectives.test_point_to_point import (
     test_a_planned_sendrecv_between_collectives,
     test_messages_between_two_ranks_keep_their_order,
@@ -34,6 +47,11 @@ def test_sum_has_the_reference_bits_at_every_length(world):
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_every_collective_at_every_length(world, name):
     collectives.test_every_collective_at_every_length(world, name, None)
+
+
+@pytest.mark.parametrize("name", containers.NAMES)
+def test_a_container_has_the_bits_of_separate_calls(world, name):
+    containers.test_a_container_has_the_bits_of_separate_calls(world, name, None, 3)
 
 
 def test_odd_lengths_at_odd_addresses(threads):

@@ -28,12 +28,7 @@ template <class Geometry> class Group : public Member<Geometry> {
 
   // Send this call's header. Data may follow at once; outputs must wait for `agree`.
   template <class NoteFor> DEVICE void announce(NoteFor note_for) {
-    for_watched([&](uint32 peer) {
-      Note note = note_for(peer);
-      uint64 words[] = {signature_.high, signature_.low, note.first, note.second};
-      Packet* header = mailbox_at(peer).headers[counters_.calls % 2];
-      UNROLL for (int i = 0; i < 4; ++i) store_packet(header + i, Packet::of(bit_cast<Payload>(words[i]), counters_.calls));
-    });
+    for_watched([&](uint32 peer) { send_header(peer, signature_, note_for(peer)); });
   }
 
   DEVICE void announce() {
@@ -59,7 +54,7 @@ template <class Geometry> class Group : public Member<Geometry> {
       });
       return missing;
     });
-    if (!any_watcher(!complete) && any_watcher(differs) && is_first_watcher()) report_mismatch();
+    if (!any_watcher(!complete) && any_watcher(differs) && is_first_watcher()) report_mismatch(signature_);
   }
 
   // Whether all ranks make the same call, and every wait so far has ended well.
@@ -68,6 +63,27 @@ template <class Geometry> class Group : public Member<Geometry> {
     if (!vote()) return false;
     admit_next_kernel();  // no sooner: on a shared GPU its blocks could take the room that a peer still needs
     return true;
+  }
+
+  // `announce` and `agree`, for a signature that is a checksum of `count` others. If ranks differ in no more than that,
+  // which they show by agreeing under `head_mask`, block 0 goes on to trade those in turn, and reports the first that differs.
+  DEVICE bool agree_on_parts(const Signature* parts, uint32 count, uint64 head_mask) {
+    listened_ = true;
+    if (is_watcher()) {
+      ROLLED for (uint32 step = 0; step <= count + 1; ++step, ++counters_.calls) {
+        Signature own = step && step <= count ? parts[step - 1] : signature_, difference = {};
+        if (!trade_headers(own, difference)) break;
+        bool differs = any_watcher(difference != Signature{});
+        if (step == 0 && !differs) break;
+        this->give_up();
+        if (block() != 0) break;
+        if (step == 0 ? any_watcher(difference.low & head_mask) : differs) {
+          if (is_first_watcher()) report_mismatch(own);
+          break;
+        }
+      }
+    }
+    return agree();
   }
 
   DEVICE bool agree_and_read(Note (&notes)[kRanks]) {
@@ -171,6 +187,26 @@ template <class Geometry> class Group : public Member<Geometry> {
     return {at_peer(traded ? sender : owner, channel().stages[barriers % 2][traded ? owner : sender]), Geometry::kStageBytes};
   }
 
+  DEVICE void send_header(uint32 peer, const Signature& signature, Note note) const {
+    uint64 words[] = {signature.high, signature.low, note.first, note.second};
+    Packet* header = mailbox_at(peer).headers[counters_.calls % 2];
+    UNROLL for (int i = 0; i < 4; ++i) store_packet(header + i, Packet::of(bit_cast<Payload>(words[i]), counters_.calls));
+  }
+
+  // For the watchers. Sets the bits in which a watched peer's signature differs, and returns whether all have come.
+  DEVICE bool trade_headers(const Signature& own, Signature& difference) {
+    for_watched([&](uint32 peer) { send_header(peer, own, {}); });
+    return !any_watcher(!this->template wait<Needs::kAllRanks>([&] {
+      RankSet missing = 0;
+      for_watched([&](uint32 peer) {
+        uint64 words[2];
+        if (!read_header(peer, words)) missing |= only(peer);
+        else difference.high |= words[0] ^ own.high, difference.low |= words[1] ^ own.low;
+      });
+      return missing;
+    }));
+  }
+
   template <int Words> DEVICE bool read_header(uint32 peer, uint64 (&words)[Words]) const {
     Packet packets[Words];
     UNROLL for (int i = 0; i < Words; ++i) packets[i] = load_packet(channel().from[peer].headers[counters_.calls % 2] + i);
@@ -182,11 +218,11 @@ template <class Geometry> class Group : public Member<Geometry> {
     return arrived;
   }
 
-  DEVICE void report_mismatch() {
+  DEVICE void report_mismatch(const Signature& own) {
     ROLLED for (uint32 peer = 0; peer < kRanks; ++peer) {
       uint64 words[2];
       read_header(peer, words);
-      status().signatures[peer] = peer == rank() ? signature_ : Signature{words[0], words[1]};
+      status().signatures[peer] = peer == rank() ? own : Signature{words[0], words[1]};
     }
     this->fail(kMismatch);
   }

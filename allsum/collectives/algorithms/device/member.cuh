@@ -56,6 +56,9 @@ template <class Geometry> class Member {
   // A block barrier that says whether every wait of every thread has ended well.
   DEVICE bool vote() { return healthy_ = all_threads(healthy_); }
 
+  // Fail the next vote, and leave it to another thread to record why.
+  DEVICE void give_up() { healthy_ = false; }
+
   DEVICE bool fail(Failure failure) {
     record(membership_, failure);
     return healthy_ = false;
