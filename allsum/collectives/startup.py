@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 from allsum import settings
 from allsum.collectives.bootstrap.joining import join
+from allsum.collectives.bootstrap.launcher import tell_of_evictions, watching_exits
 from allsum.collectives.bootstrap.membership import ENGINES, Group
 from allsum.collectives.communicator import Communicator, resolve_timeout
 from allsum.collectives.control.mesh import machine_identity
@@ -19,7 +21,7 @@ from allsum.collectives.health.state import State
 from allsum.collectives.requests import whole_number
 from allsum.collectives.signature import MOST_RANKS
 from allsum.errors import CudaNotAvailableError
-from allsum.launch.environment import find_placement
+from allsum.launch.environment import Placement, find_placement
 from allsum.runtime.devices import call, get_gpu, gpu_count, parse_device
 
 TRANSPORTS = ("auto", "ipc", "shm", *ENGINES)
@@ -48,6 +50,7 @@ def init(
     """
     timeout_seconds, (source, chosen) = resolve_timeout(timeout), resolve_transport(transport)
     gpu = choose_gpu(device, 0, transport)  # so that a bad one is refused before any wait
+    placement = None
     if store is not None or rank is not None or size is not None:
         if mpi_comm is not None:
             raise ValueError("mpi_comm and store are both given; expected one way to meet")
@@ -55,13 +58,15 @@ def init(
     elif mpi_comm is not None:
         group, local_rank, local_size = _from_mpi(mpi_comm, timeout_seconds, chosen)
     else:
-        group, local_rank, local_size = _from_launcher(timeout_seconds, chosen)
+        group, local_rank, local_size = _from_launcher(placement := find_placement(), timeout_seconds, chosen)
     if local_size < len(group.members) and chosen in ("ipc", "shm"):
         raise ValueError(
             f"{source} is {chosen!r}, which cannot leave a machine, and this one has {local_size} of the "
             f"job's {len(group.members)} ranks; expected one of auto, {', '.join(ENGINES)}"
         )
-    return start(dataclasses.replace(group, gpu=None if gpu is None else choose_gpu(device, local_rank, transport)))
+    gpu = None if gpu is None else choose_gpu(device, local_rank, transport)
+    with watching_exits(placement, group.members) as guard:
+        return start(dataclasses.replace(group, gpu=gpu, guard=guard))
 
 
 def start(group: Group) -> Communicator:
@@ -70,9 +75,10 @@ def start(group: Group) -> Communicator:
     return Communicator(join(group))
 
 
-def _from_launcher(timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
-    placement, generation = find_placement(), str(next(_generations))
+def _from_launcher(placement: Placement, timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
+    generation = str(next(_generations))
     job, members = Job.named(placement.job, placement.rank), tuple(range(placement.size))
+    job.tell_launcher = functools.partial(tell_of_evictions, placement)
     group = Group(f"{placement.job}/{generation}", job, members, None, timeout_seconds, transport)
     if placement.local_size < placement.size and transport not in ("ipc", "shm"):
         from allsum.collectives.bootstrap import network

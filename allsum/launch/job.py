@@ -40,6 +40,9 @@ class Job(NamedTuple):
     def local_size(self) -> int:
         return self.ranks_by_node[self.node_rank]
 
+    def name_of(self, attempt: int) -> str:
+        return f"{self.name}.{attempt}"
+
     def rank_of(self, local_rank: int) -> int:
         return sum(self.ranks_by_node[: self.node_rank]) + local_rank
 
@@ -59,7 +62,7 @@ def rank_environment(job: Job, local_rank: int, seat: Seat, attempt: int, master
     variables = {
         **dict(zip(ALLSUM.required, place, strict=True)),
         **dict(zip(TORCHRUN.required, place, strict=True)),
-        "ALLSUM_JOB": f"{job.name}.{attempt}",
+        "ALLSUM_JOB": job.name_of(attempt),
         "GROUP_RANK": job.node_rank,
         "GROUP_WORLD_SIZE": len(job.ranks_by_node),
         "ROLE_NAME": "default",

@@ -2,13 +2,19 @@
 
 import contextlib
 import datetime
-import signal
 import socket
+import sys
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 from allsum import settings
 from allsum.errors import AllsumError
+from allsum.launch.countdown import LOOK_SECONDS, Countdown
 from allsum.launch.job import Job, free_port
+
+_NOTICE_SECONDS = 60.0
+_FOREVER = datetime.timedelta(days=20)  # the store counts milliseconds in 32 bits
 
 
 def meet(job: Job, meeting_point: tuple[str, int], node_rank: int | None) -> Job:
@@ -17,25 +23,42 @@ def meet(job: Job, meeting_point: tuple[str, int], node_rank: int | None) -> Job
         from torch import distributed
     except ImportError:
         raise AllsumError("--rdzv-backend c10d needs PyTorch: pip install 'allsum[torch]'") from None
-    host, port = meeting_point
-    timeout = datetime.timedelta(seconds=settings.timeout_seconds())
-    # The store waits in C++, where Python's handler for Ctrl-C would not run.
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    (host, port), seconds = meeting_point, settings.timeout_seconds()
+    nodes, outcome = f"the {len(job.ranks_by_node)} nodes", Future[Job]()
+
+    def attend() -> None:
+        try:
+            outcome.set_result(_meet_in_store(distributed, job, host, port, node_rank))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # The store waits in C++, where Ctrl-C is not seen and time runs on while the launcher is suspended.
+    (thread := threading.Thread(target=attend, daemon=True)).start()
+    timeout, notice_at = Countdown(seconds), seconds - _NOTICE_SECONDS
+    while thread.is_alive():
+        if (remaining := timeout.remaining_seconds()) <= 0:
+            raise AllsumError(f"{nodes} did not meet at {host}:{port} within {seconds:g} s")
+        if remaining < notice_at:
+            notice_at = 0
+            print(f"allsum run: has waited {_NOTICE_SECONDS:g} s for {nodes} to meet at {host}:{port}", file=sys.stderr)
+        thread.join(LOOK_SECONDS)
     try:
-        is_here = _is_this_machine(host)
-        store = None
-        if is_here:
-            with contextlib.suppress(distributed.DistNetworkError):  # another launcher on this machine serves it
-                store = distributed.TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False)
-        serves = store is not None
-        store = distributed.PrefixStore(job.run_id, store or distributed.TCPStore(host, port, timeout=timeout))
-        address = job.master_address if is_here or job.master_address != host else socket.getfqdn()
-        return _agree(store, job._replace(master_address=address), node_rank, serves)
+        return outcome.result()
     except distributed.DistError as error:
         reason = str(error).partition("\n")[0]
-        raise AllsumError(f"the {len(job.ranks_by_node)} nodes did not meet at {host}:{port}: {reason}") from None
-    finally:
-        signal.signal(signal.SIGINT, handler)
+        raise AllsumError(f"{nodes} did not meet at {host}:{port}: {reason}") from None
+
+
+def _meet_in_store(distributed: Any, job: Job, host: str, port: int, node_rank: int | None) -> Job:
+    is_here = _is_this_machine(host)
+    store = None
+    if is_here:
+        with contextlib.suppress(distributed.DistNetworkError):  # another launcher on this machine serves it
+            store = distributed.TCPStore(host, port, is_master=True, timeout=_FOREVER, wait_for_workers=False)
+    serves = store is not None
+    store = distributed.PrefixStore(job.run_id, store or distributed.TCPStore(host, port, timeout=_FOREVER))
+    address = job.master_address if is_here or job.master_address != host else socket.getfqdn()
+    return _agree(store, job._replace(master_address=address), node_rank, serves)
 
 
 def _agree(store: Any, job: Job, node_rank: int | None, serves: bool) -> Job:

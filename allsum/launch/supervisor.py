@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping
 
 from allsum.launch.binding import Seat
+from allsum.launch.countdown import LOOK_SECONDS, Countdown
 from allsum.launch.failure import Failure, find_cause, signal_name, summarize
 from allsum.launch.guardian import (
     ENDING_SIGNALS,
@@ -22,6 +23,7 @@ from allsum.launch.guardian import (
     signal_on_parent_death,
 )
 from allsum.launch.job import Job, free_port, rank_environment
+from allsum.launch.mailbox import Mailbox
 from allsum.launch.output import STDERR, STDOUT, Output
 
 TIMEOUT_STATUS = 124  # as timeout(1)
@@ -43,10 +45,10 @@ def run_job(job: Job, seats: Mapping[int, Seat]) -> int:
     """Run the local ranks that have a seat, again after a failure if the job allows, and return the exit status."""
 
     def supervise(signals: int, lifeline: int) -> int:
-        deadline = time.monotonic() + (job.timeout_seconds or math.inf)
+        timeout = Countdown(job.timeout_seconds) if job.timeout_seconds else None
         number = 0
         try:
-            while (status := Attempt(job, number, deadline, signals, lifeline).run(seats)) is None:
+            while (status := Attempt(job, number, timeout, signals, lifeline).run(seats)) is None:
                 number += 1
         except OSError as error:
             print(f"allsum run: {error.filename or 'cannot run the ranks'}: {error.strerror}", file=sys.stderr)
@@ -59,19 +61,21 @@ def run_job(job: Job, seats: Mapping[int, Seat]) -> int:
 class Attempt:
     """One life of the ranks. Everything happens in `_step`, which never blocks but to wait for the next event."""
 
-    def __init__(self, job: Job, number: int, deadline: float, signals: int, lifeline: int) -> None:
+    def __init__(self, job: Job, number: int, timeout: Countdown | None, signals: int, lifeline: int) -> None:
         self._job = job
         self._number = number
         self._signals = signals
         self._lifeline: int | None = lifeline
         self._output = Output(job.tag_output)
+        # Under mpirun each rank has a supervisor of its own, which knows nothing of the others.
+        self._mailbox = None if job.under_mpirun else Mailbox(job.name_of(number))
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid: the rank and its process
         self._has_children = True
         self._failures: list[Failure] = []  # in order, and only those from before the ranks were told to stop
         self._interruption: tuple[int, str] | None = None  # the status and the reason, when the end came from outside
         self._signalled_at: float | None = None
         self._stopping = False
-        self._timeout_at = deadline
+        self._timeout = timeout
         self._stop_at = self._kill_at = math.inf
 
     def run(self, seats: Mapping[int, Seat]) -> int | None:
@@ -84,7 +88,7 @@ class Attempt:
         # Under mpirun the cause is another supervisor's rank, and leaving first would have mpirun kill it.
         while self._running or (self._job.under_mpirun and self._stop_at < math.inf):
             self._step()
-        self._timeout_at = self._stop_at = self._kill_at = math.inf
+        self._timeout, self._stop_at, self._kill_at = None, math.inf, math.inf
         until = time.monotonic() + STRAGGLER_SECONDS
         while self._has_children and time.monotonic() < until:
             self._step(until)
@@ -96,6 +100,8 @@ class Attempt:
         self._report(restart)
         self._deliver_output()
         self._output.close()
+        if self._mailbox:
+            self._mailbox.close()
         if restart and not self._interruption:
             return None
         if self._failures:
@@ -126,13 +132,14 @@ class Attempt:
         self._running[process.pid] = rank, process
 
     def _step(self, until: float = math.inf) -> None:
-        wake_at = min(until, self._output.flush(), self._timeout_at, self._stop_at, self._kill_at)
+        wake_at = min(until, self._output.flush(), self._stop_at, self._kill_at)
+        mailbox = self._mailbox.fileno() if self._mailbox else None
         streams = self._output.readable()
         poller = select.poll()
-        for descriptor in (self._signals, self._lifeline, self._output.writer.progress, *streams):
+        for descriptor in (self._signals, self._lifeline, mailbox, self._output.writer.progress, *streams):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
-        wait_seconds = min(max(wake_at - time.monotonic(), 0), 3600)
+        wait_seconds = min(max(wake_at - time.monotonic(), 0), LOOK_SECONDS if self._timeout else 3600)
         ready = {descriptor for descriptor, _ in poller.poll(wait_seconds * 1000)}
 
         for descriptor in sorted(ready & streams.keys()):
@@ -144,7 +151,10 @@ class Attempt:
             self._on_front_death()
         if self._output.writer.progress in ready:
             os.eventfd_read(self._output.writer.progress)
+        if self._mailbox and mailbox in ready:
+            self._mailbox.serve()
         self._check_writer()
+        self._check_evicted()
         self._check_clocks()
 
     def _on_signal(self, number: int) -> None:
@@ -166,6 +176,8 @@ class Attempt:
         else:
             if number == signal.SIGWINCH:
                 self._output.resize_terminals()
+            elif self._timeout:
+                self._timeout.paused = number == signal.SIGTSTP
             self._send(signal.SIGSTOP if number == signal.SIGTSTP else number)
 
     def _on_front_death(self) -> None:
@@ -180,6 +192,8 @@ class Attempt:
                 if pid in self._running:
                     rank, process = self._running.pop(pid)
                     process.returncode = code
+                    if self._mailbox:
+                        self._mailbox.exited.append(rank)
                     if code and not self._stopping:
                         self._on_failure(Failure(rank, code, self._output.last_words(rank)))
         except ChildProcessError:
@@ -199,10 +213,20 @@ class Attempt:
             else:
                 self._interrupt(1, f"cannot write the ranks' output: {error.strerror}")
 
+    def _check_evicted(self) -> None:
+        """An evicted rank is probably frozen, so the job would never end. Until the others have, it may yet wake."""
+        if self._stopping or not (self._mailbox and self._mailbox.evicted and self._running):
+            return
+        if all(rank in self._mailbox.evicted for rank, _ in self._running.values()):
+            ranks = [rank for rank, _ in self._running.values()]
+            self._output.say(f"only evicted ranks are left; stopping {', '.join(f'rank {rank}' for rank in ranks)}")
+            self._failures += (Failure(rank, -signal.SIGTERM, self._output.last_words(rank), True) for rank in ranks)
+            self._stop(signal.SIGTERM)
+
     def _check_clocks(self) -> None:
         now = time.monotonic()
-        if now >= self._timeout_at:
-            self._timeout_at = math.inf
+        if self._timeout and self._timeout.remaining_seconds() <= 0:
+            self._timeout = None
             ranks = ", ".join(str(rank) for rank, _ in self._running.values())
             self._interrupt(
                 TIMEOUT_STATUS, f"--timeout of {self._job.timeout_seconds:g} s is over; ranks still running: {ranks}"

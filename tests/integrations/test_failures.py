@@ -188,7 +188,7 @@ def test_a_send_that_nobody_awaits_to_a_rank_that_left_is_raised(cpu_ranks):
         group = dist.new_group()
         if at.rank == 0:
             dist.isend(at.own(8), 1, group)
-            with pytest.raises(allsum.RankLostError, match="rank 1 left"):
+            with pytest.raises(allsum.RankLostError, match="rank 1 closed"):
                 dist.destroy_process_group(group)
 
     cpu_ranks.run(body)

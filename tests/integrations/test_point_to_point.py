@@ -153,7 +153,7 @@ def test_an_unanswered_call_times_out_and_leaves_no_thread(cpu_ranks):
         threads, group = threading.active_count(), dist.new_group()
         group.set_timeout(timedelta(seconds=0.2))
         if at.rank < 2:
-            with pytest.raises(allsum.RankTimeoutError, match="rank 2 did not answer"):
+            with pytest.raises(allsum.RankTimeoutError, match="rank 2 did not arrive"):
                 (dist.send, dist.recv)[at.rank](at.own(8), 2, group)
         dist.barrier()
         dist.destroy_process_group(group)

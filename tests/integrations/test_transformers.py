@@ -49,7 +49,7 @@ def batch(device, padding):
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "bert"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "bert"])
 def test_logits_and_gradients(name, padding, device):
     def run(model):
         inputs = batch(device, padding)
@@ -95,19 +95,26 @@ def test_packed_sequences_do_not_see_each_other(with_offsets):
     torch.testing.assert_close(packed, apart, rtol=1e-4, atol=5e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "head", "term"), [("gpt_oss", "ForCausalLM", "s_aux"), ("t5", "ForSeq2SeqLM", "position_bias")]
-)
-def test_sinks_and_position_biases_serve_inference_and_refuse_training(name, head, term):
-    inputs = batch("cpu", "right")
-    if name == "t5":
-        inputs["decoder_input_ids"] = inputs["input_ids"][:, :6]
+def test_position_biases_serve_inference_and_refuse_training():
+    inputs, head = batch("cpu", "right"), "ForSeq2SeqLM"
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :6]
     with torch.no_grad():
         torch.testing.assert_close(
-            *both(name, "cpu", lambda model: model.eval()(**inputs).logits, head), rtol=1e-4, atol=5e-5
+            *both("t5", "cpu", lambda model: model.eval()(**inputs).logits, head), rtol=1e-4, atol=5e-5
         )
-    with pytest.raises(ValueError, match=f"{term} is not supported with gradients"):
-        build(name, "cpu", "allsum", head)(**inputs)
+    with pytest.raises(ValueError, match="position_bias is not supported with gradients"):
+        build("t5", "cpu", "allsum", head)(**inputs)
+
+
+def test_sinks_get_the_gradients_of_eager_in_a_packed_batch():
+    tokens, ends = batch("cpu", "none")["input_ids"][:1], torch.tensor([0, 3, 11], dtype=torch.int32)
+    ours, eager = build("gpt_oss", "cpu", "allsum"), build("gpt_oss", "cpu", "eager")
+    positions = torch.cat([torch.arange(3), torch.arange(8)])[None]
+    ours(tokens, position_ids=positions, cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits.logsumexp(-1).sum().backward()
+    sum(eager(part).logits.logsumexp(-1).sum() for part in tokens.split([3, 8], 1)).backward()
+    actual, expected = ([layer.self_attn.sinks.grad for layer in model.model.layers] for model in (ours, eager))
+    assert all(grad.abs().max() > 1e-2 for grad in expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=5e-5)
 
 
 def test_training_under_autocast_with_dropout_and_checkpoints(device):

@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import math
-import os
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,23 +10,14 @@ import torch
 import torch.distributed as dist
 
 from allsum.collectives.bootstrap.joining import join
+from allsum.collectives.bootstrap.launcher import Guard, placement_as, watching_exits
 from allsum.collectives.bootstrap.membership import Group
+from allsum.collectives.bootstrap.store import meet
 from allsum.collectives.communicator import Communicator, resolve_timeout
-from allsum.collectives.control.mesh import machine_identity
 from allsum.collectives.health.job import Job
 from allsum.collectives.health.state import State
 from allsum.collectives.startup import resolve_transport
-from allsum.errors import RankError
-
-_LONGEST_PAUSE_SECONDS = 0.02
-
-
-def pauses() -> Iterator[None]:
-    """Paces the polling of a store. Its own waits cannot be interrupted, and hold up other threads that use it."""
-    seconds = _LONGEST_PAUSE_SECONDS / 64
-    while True:
-        yield
-        time.sleep(seconds := min(1.5 * seconds, _LONGEST_PAUSE_SECONDS))
+from allsum.integrations.distributed.waits import Waits
 
 
 class Bootstrap:
@@ -37,33 +25,34 @@ class Bootstrap:
 
     def __init__(self, store: Any, rank: int, world_ranks: Sequence[int], timeout_seconds: float) -> None:
         self.rank, self.size, self.timeout_seconds = rank, len(world_ranks), resolve_timeout(timeout_seconds)
-        self.world_ranks, self._job = tuple(world_ranks), Job.named("PyTorch", world_ranks[rank])
+        self.world_ranks, self.job = tuple(world_ranks), Job.named("PyTorch", world_ranks[rank])
         self._source, self._transport = resolve_transport()
         self._is_world = not dist.is_initialized()
-        # A store may outlive a group, and then serve another under the same prefix.
-        generation = store.add(f"allsum/generation/{rank}", 1)
-        self.name = store.compare_set(f"allsum/name/{generation}", "", os.urandom(16).hex()).decode()
-        self.store = dist.PrefixStore(self.name, store)
-        self.states: dict[Communicator, State] = {}
+        self.communicators: list[Communicator] = []
         self._timed: list[Communicator] = []
-        self._machines = self._await_everyone()
+        placement = placement_as(self.job.rank, self.size if self._is_world else dist.get_world_size())
+        with watching_exits(placement, world_ranks) as guard:
+            with contextlib.closing(State(self.job, world_ranks, self.timeout_seconds)) as state:
+                state.guard = guard
+                self.name, self._machines = meet(store, state)
+            self.store = dist.PrefixStore(self.name, store)
+            self.host, state = self._join("host", range(self.size), None, self.timeout_seconds, guard)
+        self._timed.append(self.host)
+        self.waits = Waits(state)
 
-    def join(self, purpose: str, members: Sequence[int], gpu: int | None = None, *, timed: bool = True) -> Communicator:
-        """Wait for the other `members` to join for the same purpose. Unless `timed`, later calls wait for ever."""
-        name, world_ranks = f"{self.name}/{purpose}/{list(members)}", tuple(self.world_ranks[each] for each in members)
-        # A forced transport is for one kind of device. MPI can also reach only the whole world.
-        candidates = ("ipc", "nccl") if gpu is not None else ("shm", "gloo")
-        forced = self._transport in candidates or (self._transport == "mpi" and self._is_world and purpose == "host")
-        group = Group(name, self._job, world_ranks, gpu, self.timeout_seconds, self._transport if forced else "auto")
-        if len({self._machines[member] for member in members}) > 1:
-            group = self._across_machines(group)
-        with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
-            membership = join(group)
-        self.states[comm := Communicator(membership)] = membership.state
-        if timed:
-            self._timed.append(comm)
-        else:
-            comm.set_timeout(math.inf)
+    def join(self, purpose: str, members: Sequence[int], gpu: int | None) -> Communicator:
+        """Wait for the other `members` to join for the same purpose."""
+        with self.waits.blaming(), self._watching(f"the first call for {purpose}", members) as guard:
+            # The guard's deadline comes first, since only that wait can see what the absent ranks are doing.
+            comm, _ = self._join(purpose, members, gpu, 2 * self.timeout_seconds, guard)
+        comm.set_timeout(self.timeout_seconds)
+        self._timed.append(comm)
+        return comm
+
+    def join_for_messages(self, members: Sequence[int], guard: Guard) -> Communicator:
+        """Its calls wait for ever, since a receive may be posted long before its send."""
+        comm, _ = self._join("messages", members, None, self.timeout_seconds, guard)
+        comm.set_timeout(math.inf)
         return comm
 
     def set_timeout(self, seconds: float) -> None:
@@ -74,24 +63,30 @@ class Bootstrap:
     def close(self) -> None:
         """Close every communicator, even if one raises."""
         with contextlib.ExitStack() as closing:
-            for comm in self.states:
+            for comm in self.communicators:
                 closing.callback(comm.close)
 
-    def _await_everyone(self) -> dict[int, bytes]:
-        """Each rank's machine."""
-        digest = hashlib.blake2b(repr(machine_identity()).encode(), digest_size=8).hexdigest()
-        self.store.append("present", f"{self.rank}:{digest} ")
-        with (
-            contextlib.closing(State(self._job, self.world_ranks, self.timeout_seconds)) as state,
-            state.waiting() as wait,
-        ):
-            for _ in pauses():
-                entries = (entry.split(b":") for entry in self.store.get("present").split())
-                machines = {int(rank): machine for rank, machine in entries}
-                if not (missing := set(range(self.size)) - set(machines)):
-                    break
-                wait.poll(missing)
-        return machines
+    @contextlib.contextmanager
+    def _watching(self, call: str, members: Sequence[int]) -> Iterator[Guard]:
+        with self.waits.watched(call, self.timeout_seconds) as wait:
+            yield lambda awaited: wait.poll({members[rank] for rank in awaited} or set(members) - {self.rank})
+
+    def _join(
+        self, purpose: str, members: Sequence[int], gpu: int | None, timeout_seconds: float, guard: Guard | None
+    ) -> tuple[Communicator, State]:
+        name, world_ranks = f"{self.name}/{purpose}/{list(members)}", tuple(self.world_ranks[each] for each in members)
+        # A forced transport is for one kind of device. MPI can also reach only the whole world.
+        candidates = ("ipc", "nccl") if gpu is not None else ("shm", "gloo")
+        forced = self._transport in candidates or (self._transport == "mpi" and self._is_world and purpose == "host")
+        group = Group(
+            name, self.job, world_ranks, gpu, timeout_seconds, self._transport if forced else "auto", guard=guard
+        )
+        if len({self._machines[member] for member in members}) > 1:
+            group = self._across_machines(group)
+        with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
+            membership = join(group)
+        self.communicators.append(comm := Communicator(membership))
+        return comm, membership.state
 
     def _across_machines(self, group: Group) -> Group:
         from allsum.collectives.bootstrap import network
@@ -102,13 +97,3 @@ class Bootstrap:
             network.through_mpi(None) if group.transport == "mpi" else network.through_store(self.store, group.name)
         )
         return dataclasses.replace(group, connect=connect, machine=self._machines[self.rank])
-
-
-@contextlib.contextmanager
-def blaming(members: Sequence[int]) -> Iterator[None]:
-    """Give the errors of a communicator of `members` the ranks that the caller's group knows."""
-    try:
-        yield
-    except RankError as error:
-        error.ranks = sorted(members[rank] for rank in error.ranks)
-        raise

@@ -78,11 +78,10 @@ class AllsumProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size := len(world_ranks))
         self._store, self._world, self._group_name = store, World(rank, size), ""
         self._bootstrap = Bootstrap(store, rank, world_ranks, timeout.total_seconds())
-        comm = self._bootstrap.join("host", range(size))
         self._failures = Failures()
-        self._host = HostQueue(comm, self._failures)
+        self._host = HostQueue(self._bootstrap.host, self._failures, self._bootstrap.waits)
         self._gpu: GpuQueue | None = None
-        self._post = Post(self._bootstrap, self._failures, lambda rank: rank in self._bootstrap.states[comm].gone)
+        self._post = Post(self._bootstrap, self._failures)
         self._links = transfers.Links(self._bootstrap)
         self._coalesced: list[Work] | None = None
         _open.append(self)
@@ -256,8 +255,9 @@ class AllsumProcessGroup(dist.ProcessGroup):
         reason = AllsumError("the process group was aborted")
         self._failures.ignore_all()
         self._links.discard_waiting()
-        for comm in list(self._bootstrap.states):
-            comm.abort()
+        cause = self._bootstrap.job.cause  # a rank that gives up at an error is not at fault itself
+        for comm in list(self._bootstrap.communicators):
+            comm.abort(cause)
         self._post.close(reason)
         self.shutdown()
 
@@ -293,7 +293,8 @@ class AllsumProcessGroup(dist.ProcessGroup):
         if x is None or not x.is_cuda:
             return self._host
         if self._gpu is None:
-            self._gpu = GpuQueue(self._bootstrap.join("gpu", range(self._world.size), x.device.index), self._failures)
+            comm = self._bootstrap.join("GPU collectives", range(self._world.size), x.device.index)
+            self._gpu = GpuQueue(comm, self._failures, self._bootstrap.waits)
         return self._gpu
 
     def _run(self, calls: Sequence[Call], results: Tensors, inputs: Tensors, opts: Any) -> Work:

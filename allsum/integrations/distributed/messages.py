@@ -5,21 +5,29 @@ is an envelope and then the data. One that no receive matches yet is held, so th
 """
 
 import contextlib
+import copy
+import math
 import threading
-from collections.abc import Callable
+import time
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
+from allsum.collectives.bootstrap.store import pauses
 from allsum.collectives.communicator import Communicator
-from allsum.errors import AllsumError, MismatchError, RankLostError, RankTimeoutError
-from allsum.integrations.distributed.bootstrap import Bootstrap, blaming, pauses
+from allsum.collectives.health.wording import for_members, pair_mismatch
+from allsum.errors import AllsumError, RankError
+from allsum.integrations.distributed.bootstrap import Bootstrap
 from allsum.integrations.distributed.failures import BackgroundThread, Failures
 from allsum.integrations.distributed.queues import Worker
+from allsum.integrations.distributed.waits import POLL_SECONDS, placed
 from allsum.integrations.distributed.work import HostWork
 
 _SENDER, _RECEIVER = 0, 1
+_GRACE_SECONDS = 0.4  # a rank that has left may have done its part of opening a link just before
+_STORE_SECONDS = 0.5  # for a thread that is in the store, whose server may be frozen or have just died
 
 
 class _Envelope(NamedTuple):
@@ -27,28 +35,45 @@ class _Envelope(NamedTuple):
     elements: int
     dtype: torch.dtype
 
+    def __str__(self) -> str:
+        return f"{self.elements} × {self.dtype}"
+
 
 class Message(HostWork):
     """A send or a receive. Its time limit starts with `wait`, since a receive may be posted long before its send."""
 
-    def __init__(self, post: "Post", tensor: torch.Tensor, peer: int | None, tag: int) -> None:
-        super().__init__([tensor], post.failures, peer)
+    def __init__(self, post: "Post", verb: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
+        super().__init__([tensor], post.failures, post.waits, peer)
+        self._verb = verb
         self.peer, self.envelope, self._post = peer, _Envelope(tag, tensor.numel(), tensor.dtype), post
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else self._post.bootstrap.timeout_seconds
-        if not self.finish_within(seconds):
-            ranks = self._post.others if self.peer is None else [self.peer]
-            whom = "no rank answered" if self.peer is None else f"rank {self.peer} did not answer"
-            self._post.close(error := RankTimeoutError(f"{whom} a point-to-point call within {seconds:g} s", ranks))
-            raise error
+        if not self.ends_within(POLL_SECONDS):
+            try:
+                self._await(timeout.total_seconds() if timeout else self._post.bootstrap.timeout_seconds)
+            except RankError as error:
+                self._post.close(error)
+                raise
+        self.result()
         return True
+
+    def _await(self, seconds: float) -> None:
+        peers = set(self._post.others if self.peer is None else [self.peer])
+        whom = "any rank" if self.peer is None else f"rank {self._post.bootstrap.world_ranks[self.peer]}"
+        with self._waits.watched(f"{self._verb} {whom}", seconds) as wait:
+            while not self.ends_within(POLL_SECONDS):
+                wait.poll(peers - self._waits.gone())  # only its link knows if a rank did its part before it left
 
     def fail(self, error: BaseException) -> None:
         if self._post.closed is None:
             super().fail(error)
         else:  # this rank gave it up, and knows why
-            self.outcome.set_exception(error)
+            self.give_up(error)
+
+    def give_up(self, error: BaseException) -> None:
+        """End with an error that only a caller who awaits this message hears of."""
+        own = copy.copy(error) if isinstance(error, RankError) else error  # other messages may end with it too
+        self.outcome.set_exception(placed(own, self.site))
 
     def _source_rank(self) -> int | None:
         return self.peer
@@ -60,20 +85,21 @@ class Message(HostWork):
 
 
 class Post:
-    def __init__(self, bootstrap: Bootstrap, failures: Failures, has_left: Callable[[int], bool]) -> None:
-        self.bootstrap, self.failures, self._has_left = bootstrap, failures, has_left
+    def __init__(self, bootstrap: Bootstrap, failures: Failures) -> None:
+        self.bootstrap, self.failures, self.waits = bootstrap, failures, bootstrap.waits
         self.others = [rank for rank in range(bootstrap.size) if rank != bootstrap.rank]
         self._changed = threading.Condition()  # guards the rest
         self._senders: dict[int, Worker] = {}
         self._receivers: dict[int, threading.Thread] = {}
         self._links: dict[tuple[int, int], Communicator] = {}
+        self._in_store: set[tuple[int, int]] = set()  # the links whose other end has yet to come
         self._posted: list[Message] = []
         self._held: list[tuple[int, _Envelope, torch.Tensor]] = []
         self._ended: dict[int, Exception] = {}  # why no more will come from a rank
         self.closed: AllsumError | None = None
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
-        message = Message(self, tensor, peer, tag)
+        message = Message(self, "send to", tensor, peer, tag)
         with self._changed:
             self._refuse_if_closed()
             if peer == self.bootstrap.rank:
@@ -86,7 +112,7 @@ class Post:
         return message
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
-        message = Message(self, tensor, peer, tag)
+        message = Message(self, "recv from", tensor, peer, tag)
         with self._changed:
             self._refuse_if_closed()
             for index, (source, envelope, data) in enumerate(self._held):
@@ -108,7 +134,7 @@ class Post:
         """Wait for them, within the group's timeout."""
         for peer, sender in list(self._senders.items()):
             if sender.jobs.unfinished_tasks:
-                last = Message(self, torch.empty(0), peer, 0)
+                last = Message(self, "send to", torch.empty(0), peer, 0)
                 sender.submit(lambda: None, last)
                 last.wait()
                 sender.jobs.join()
@@ -123,43 +149,73 @@ class Post:
             sent = {
                 (self.bootstrap.rank, peer) for peer, each in self._senders.items() if not each.jobs.unfinished_tasks
             }
+            cause = self.bootstrap.job.cause or reason  # a rank that gives up at an error is not at fault itself
             for ends, link in self._links.items():
                 if not (orderly and ends in sent):
-                    link.abort(reason)
+                    link.abort(cause)
             self._fail_hopeless()
             self._changed.notify_all()
-        for sender in self._senders.values():
-            sender.stop()
-        for receiver in self._receivers.values():
-            receiver.join()
+        rank, deadline = self.bootstrap.rank, time.monotonic() + _STORE_SECONDS
+
+        def patience(ends: tuple[int, int]) -> float | None:
+            """A thread in the store has no link, and now gets none."""
+            return max(deadline - time.monotonic(), 0) if ends in self._in_store else None
+
+        for peer, sender in self._senders.items():
+            sender.stop(patience((rank, peer)))
+        for peer, receiver in self._receivers.items():
+            receiver.join(patience((peer, rank)))
 
     def _refuse_if_closed(self) -> None:
         if self.closed is not None:
             raise self.closed
 
     def _link(self, source: int, destination: int) -> Communicator:
-        """Joining cannot be interrupted, so each end first waits in the store until the other is coming too."""
-        ends, store = (source, destination), self.bootstrap.store
-        if ends in self._links:
+        if (ends := (source, destination)) in self._links:
             return self._links[ends]
-        peer = source + destination - self.bootstrap.rank
-        store.set(f"{ends}/{self.bootstrap.rank}", "")
-        for _ in pauses():
+        with self._changed:
             self._refuse_if_closed()
-            if self._has_left(peer):
-                raise RankLostError(f"rank {peer} left the group before a point-to-point call with it", [peer])
-            if store.check([f"{ends}/{peer}"]):
-                break
-        with blaming(ends):
-            link = self.bootstrap.join("messages", ends, timed=False)
+            self._in_store.add(ends)
+        self._await_peer(ends, peer := source + destination - self.bootstrap.rank)
+        with self._changed:
+            self._refuse_if_closed()
+            self._in_store.remove(ends)
+
+        def guard(_: frozenset[int]) -> None:
+            self._refuse_if_closed()
+            self._refuse_if_gone({peer}, _GRACE_SECONDS)
+
+        with self.waits.blaming():
+            link = self.bootstrap.join_for_messages(ends, guard)
         with self._changed:
             self._refuse_if_closed()
             self._links[ends] = link
         return link
 
+    def _await_peer(self, ends: tuple[int, int], peer: int) -> None:
+        """Joining has a deadline, so each end first waits in the store until the other is coming too."""
+        store, needed = self.bootstrap.store, {peer}
+        try:
+            store.set(f"{ends}/{self.bootstrap.rank}", "")
+            for _ in pauses():
+                self._refuse_if_closed()
+                self._refuse_if_gone(needed)
+                if store.check([f"{ends}/{peer}"]):
+                    return
+        except dist.DistError:
+            time.sleep(_STORE_SECONDS / 2)  # for the watchdog to see who has left. Rank 0 usually serves the store
+            self._refuse_if_gone(needed)
+            self._refuse_if_gone({rank for rank in self.others if self.bootstrap.world_ranks[rank] == 0})
+            raise
+
+    def _refuse_if_gone(self, ranks: set[int], for_seconds: float = 0.0) -> None:
+        if lost := ranks & self.waits.gone(for_seconds):
+            with self.waits.watched("a point-to-point call", math.inf) as wait:
+                wait.poll(lost, lost)
+
     def _send(self, peer: int, message: Message) -> None:
         link = self._link(self.bootstrap.rank, peer)
-        with blaming((self.bootstrap.rank, peer)):
+        with self.waits.blaming():
             try:
                 link.broadcast_object(message.envelope, root=_SENDER)
                 link.send(message.tensors[0], _RECEIVER)
@@ -186,7 +242,7 @@ class Post:
     def _receive_one(self, link: Communicator, source: int) -> None:
         message = None
         try:
-            with blaming((source, self.bootstrap.rank)):
+            with self.waits.blaming():
                 envelope = link.broadcast_object(None, root=_SENDER)
                 with self._changed:
                     message = self._claim(source, envelope)
@@ -220,10 +276,10 @@ class Post:
 
     def _hand_over(self, message: Message, source: int, sent: _Envelope, data: torch.Tensor | None) -> None:
         """Finish a receive. `data` is None when it is already in place."""
-        message.peer, wanted, rank = source, message.envelope, self.bootstrap.rank
-        if wanted != sent:
-            text = f"rank {source} sends {sent.elements} × {sent.dtype} to rank {rank}, which expects "
-            error = MismatchError(f"{text}{wanted.elements} × {wanted.dtype}", {source, rank})
+        message.peer, members = source, self.bootstrap.world_ranks
+        if message.envelope != sent:
+            error = pair_mismatch(members[source], str(sent), members[self.bootstrap.rank], str(message.envelope))
+            error = for_members(error, members)
             message.source = error  # the link is sound, so other errors are apart from this one
             return message.fail(error)
         if data is not None:
@@ -238,4 +294,4 @@ class Post:
             ended = [self._ended[source] for source in sources if source in self._ended]
             if error := self.closed or (ended[0] if ended and len(ended) == len(sources) else None):
                 self._posted.remove(message)
-                message.outcome.set_exception(error)
+                message.give_up(error)

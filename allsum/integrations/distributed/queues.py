@@ -16,6 +16,7 @@ import torch
 from allsum.collectives.communicator import Communicator
 from allsum.integrations.distributed import tensors
 from allsum.integrations.distributed.failures import BackgroundThread, Failures, in_background, refusal_after
+from allsum.integrations.distributed.waits import Waits
 from allsum.integrations.distributed.work import GpuWork, HostWork
 
 Call = Callable[[Communicator], object]
@@ -34,11 +35,11 @@ class Worker:
         if self._thread.ident is None:
             self._thread.start()
 
-    def stop(self) -> None:
-        """Return once the jobs so far have ended."""
+    def stop(self, seconds: float | None = None) -> None:
+        """Return once the jobs so far have ended, or after `seconds`."""
         if self._thread.is_alive():
             self.jobs.put(None)
-            self._thread.join()
+            self._thread.join(seconds)
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -62,8 +63,8 @@ def _settle(job: Callable[[], object], work: HostWork) -> None:
 
 
 class Queue:
-    def __init__(self, comm: Communicator, failures: Failures) -> None:
-        self._comm, self._failures = comm, failures
+    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
+        self._comm, self._failures, self._waits = comm, failures, waits
         self._error: BaseException | None = None  # what ended it
 
     def ready(self) -> Communicator:
@@ -119,8 +120,8 @@ class HostQueue(Queue):
     Those calls run at once. So on every rank they directly follow the call that led to them, whatever else is queued.
     """
 
-    def __init__(self, comm: Communicator, failures: Failures) -> None:
-        super().__init__(comm, failures)
+    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
+        super().__init__(comm, failures, waits)
         self._worker = Worker("allsum-collectives")
         self.stop = self._worker.stop
 
@@ -132,14 +133,14 @@ class HostQueue(Queue):
         return self._comm
 
     def submit(self, calls: Sequence[Call], results: Tensors, inputs: Tensors) -> HostWork:
-        work = HostWork(results, self._failures, self)
+        work = HostWork(results, self._failures, self._waits, self)
         (_settle if self._worker.is_current() else self._worker.submit)(lambda: self.run(calls), work)
         return work
 
 
 class GpuQueue(Queue):
-    def __init__(self, comm: Communicator, failures: Failures) -> None:
-        super().__init__(comm, failures)
+    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
+        super().__init__(comm, failures, waits)
         # With priority, its few blocks need not queue behind the whole grid of a kernel that it should overlap.
         self.stream = torch.cuda.Stream(comm.device, priority=-1)
         self._called = torch.cuda.Event()
@@ -152,6 +153,6 @@ class GpuQueue(Queue):
         for tensor in (*results, *inputs):
             if not tensor.is_sparse:
                 tensor.record_stream(self.stream)
-        work = GpuWork(results)
+        work = GpuWork(results, self._waits)
         work.mark(self.stream, self._comm.check)
         return work

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from allsum.collectives.communicator import Communicator
-from allsum.collectives.health.wording import mismatch
+from allsum.collectives.health.wording import for_members, mismatch
 from allsum.runtime.arrays import require_output, view
 from allsum.runtime.plain import require_plain_tensor
 
@@ -119,7 +119,9 @@ def _sum_sparse(comm: Communicator, x: Tensor, op: Op) -> None:
     described = f"all_reduce sum, sparse {tuple(x.shape)} × {x.dtype}"
     counts, calls = zip(*comm.all_gather_object((own.values().shape[0], described)), strict=True)
     if len(set(calls)) > 1:
-        raise mismatch(dict(enumerate(calls)), "a sparse collective")
+        raise for_members(
+            mismatch(dict(zip(members := comm.world_ranks, calls, strict=True)), "a sparse collective"), members
+        )
     indices, values = (comm.all_gather(rows, counts=counts) for rows in (own.indices().T, own.values()))
     x.copy_(torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=False).coalesce())
 

@@ -14,8 +14,9 @@ import torch
 
 from allsum.collectives.algorithms.exchange import MOST_TRANSFERS
 from allsum.collectives.communicator import Communicator
-from allsum.integrations.distributed.bootstrap import Bootstrap, blaming
+from allsum.integrations.distributed.bootstrap import Bootstrap
 from allsum.integrations.distributed.failures import refusal_after
+from allsum.integrations.distributed.waits import Waits
 from allsum.integrations.distributed.work import GpuWork
 
 
@@ -23,9 +24,10 @@ class _Link(NamedTuple):
     members: list[int]
     comm: Communicator
     stream: Any
+    waits: Waits
 
     def check(self) -> None:
-        with blaming(self.members):
+        with self.waits.blaming():
             self.comm.check()
 
 
@@ -53,8 +55,10 @@ class Links:
 
     def transfer(self, tensor: torch.Tensor, peer: int, sending: bool) -> GpuWork:
         if cause := self._ended.get(peer):
-            raise refusal_after(cause, f"this group's GPU transfers with rank {peer}") from cause
-        work = GpuWork([tensor], launch_waiting)
+            raise refusal_after(
+                cause, f"this group's GPU transfers with rank {self._bootstrap.world_ranks[peer]}"
+            ) from cause
+        work = GpuWork([tensor], self._bootstrap.waits, launch_waiting)
         ready = torch.cuda.current_stream(tensor.device).record_event()
         with _launching:
             waiting.append(_Transfer(self, peer, sending, tensor.detach(), ready, work))
@@ -84,9 +88,8 @@ class Links:
     def link(self, peer: int, gpu: int) -> _Link:
         if peer not in self._links:
             _, members = self.pair(peer)
-            with blaming(members):
-                comm = self._bootstrap.join("transfers", members, gpu)
-            self._links[peer] = _Link(members, comm, torch.cuda.Stream(gpu, priority=-1))
+            comm = self._bootstrap.join("GPU transfers", members, gpu)
+            self._links[peer] = _Link(members, comm, torch.cuda.Stream(gpu, priority=-1), self._bootstrap.waits)
         return self._links[peer]
 
 
@@ -114,7 +117,7 @@ def _launch(batch: list[_Transfer], link: _Link, exchange: Any) -> None:
     for transfer in batch:
         link.stream.wait_event(transfer.ready)
         transfer.tensor.record_stream(link.stream)
-    with blaming(link.members):
+    with link.waits.blaming():
         exchange(stream=link.stream)
     for transfer in batch:
         transfer.work.mark(link.stream, link.check)
@@ -125,5 +128,5 @@ def _prepare(batch: list[_Transfer]) -> tuple[_Link, Any]:
     link = first.links.link(first.peer, first.tensor.device.index)
     peer = link.members.index(first.peer)
     sends, recvs = ([(each.tensor, peer) for each in batch if each.sending is sending] for sending in (True, False))
-    with blaming(link.members):
+    with link.waits.blaming():
         return link, link.comm.plan("exchange", sends, recvs)

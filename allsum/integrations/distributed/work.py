@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allsum.errors import AllsumError, RankError, RankTimeoutError
+from allsum.errors import AllsumError, RankError
 from allsum.integrations.distributed.failures import Failures, in_background
+from allsum.integrations.distributed.waits import Waits, placed
+from allsum.runtime import call_path
 
 _POLL_SECONDS = 0.0002
 _NO_BACKWARD_PASS = -1
@@ -56,28 +58,28 @@ class Work(dist.Work):
 class HostWork(Work):
     """A thread settles `outcome`. An error stays with the group's `failures` until a caller has seen it."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], failures: Failures, source: Hashable) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], failures: Failures, waits: Waits, source: Hashable) -> None:
         super().__init__(tensors)
         self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._failures, self.source = failures, source
+        self._failures, self._waits, self.source, self.site = failures, waits, source, call_path.caller()
 
     def fail(self, error: BaseException) -> None:
-        self._failures.record(self.source, error)
+        self._failures.record(self.source, error := placed(error, self.site))
         self.outcome.set_exception(error)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else None
-        if not self.finish_within(seconds):
-            raise RankTimeoutError(f"the call did not finish within {seconds:g} s")
+        if timeout:
+            self._waits.limit(self.ends_within, timeout.total_seconds())
+        else:
+            self.ends_within(None)
+        self.result()
         return True
 
-    def finish_within(self, seconds: float | None) -> bool:
-        """Whether the call ended in time. If it failed, this raises its error."""
+    def ends_within(self, seconds: float | None) -> bool:
         try:
             self.outcome.exception(seconds)
         except TimeoutError:
             return False
-        self.result()
         return True
 
     def is_completed(self) -> bool:
@@ -113,9 +115,11 @@ class GpuWork(Work):
     `launch` is for work that is not enqueued yet, and must call `mark`.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], launch: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], waits: Waits, launch: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(tensors)
-        self._launch, self._event, self._stream = launch, torch.cuda.Event(), None
+        self._waits, self._launch, self._event, self._stream = waits, launch, torch.cuda.Event(), None
 
     def mark(self, stream: Any, check: Callable[[], None]) -> None:
         """All of the work is now on `stream`. `check` raises what its communicator has found."""
@@ -126,11 +130,7 @@ class GpuWork(Work):
         current = torch.cuda.current_stream(self._enqueued().device_index)
         self._event.wait(current)
         if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not self._event.query():
-                if time.monotonic() > deadline:
-                    raise RankTimeoutError(f"the call did not finish within {timeout.total_seconds():g} s")
-                time.sleep(_POLL_SECONDS)
+            self._waits.limit(self._ends_soon, timeout.total_seconds())
             self.result()
         return True
 
@@ -153,6 +153,11 @@ class GpuWork(Work):
         with torch.cuda.stream(stream):  # whoever waits for the future then waits for this stream
             future.set_result(self.tensors)
         return future
+
+    def _ends_soon(self, seconds: float) -> bool:
+        if not self._event.query():
+            time.sleep(min(seconds, _POLL_SECONDS))
+        return self._event.query()
 
     def _enqueued(self) -> Any:
         if self._stream is None:

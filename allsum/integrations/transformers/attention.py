@@ -50,9 +50,8 @@ def attend(
         raise ValueError(f'{", ".join(unknown)}: not supported by "allsum" attention; leave it out, or use "eager"')
     if output_attentions:
         raise ValueError('output_attentions is not supported, since the weights are never stored; use "eager"')
-    for name, tensor, inputs in (("position_bias", position_bias, ()), ("s_aux", s_aux, (query, key))):
-        if tensor is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (tensor, *inputs)):
-            raise ValueError(f'{name} is not supported with gradients; use torch.no_grad(), or "eager" for training')
+    if position_bias is not None and position_bias.requires_grad and torch.is_grad_enabled():
+        raise ValueError('position_bias is not supported with gradients; use torch.no_grad(), or "eager" for training')
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     offsets = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
@@ -72,7 +71,7 @@ def attend(
             raise ValueError(f'indices of shape {tuple(indices.shape)} are not supported; use "eager"')
         masking = masking.plus(selected(indices, keys))
 
-    options: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap, "return_lse": True}
+    options: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux, "return_lse": True}
     options |= {"dropout_p": dropout if module.training else 0.0, "deterministic": bool(deterministic)}
     if offsets and batch == 1 and masking.bias is None:
         packed = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
@@ -86,6 +85,4 @@ def attend(
     if getattr(getattr(module, "config", None), "model_type", None) in READS_PADDING:
         means = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)[:, None].to(output.dtype)
         output = torch.where(lse.transpose(1, 2)[..., None].isneginf(), means, output)
-    if s_aux is not None:  # a sink is one more key, whose value is zero
-        output = (output * torch.sigmoid(lse.transpose(1, 2) - s_aux)[..., None]).to(output.dtype)
     return output, None
