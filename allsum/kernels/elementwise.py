@@ -143,7 +143,7 @@ def _check_scale(x: Operand, factor: Operand | None) -> list[Result]:
 
 
 def _plan_scale(x: Operand, factor: Operand | None, out: Operand) -> Runner:
-    run, code = _plan("Mul", 1, x, out, number_format="Pqd"), NUMBER_CODES[factor.dtype] if factor else 0
+    run, code = _plan("Mul", 1, x, out, number_format="qqd"), NUMBER_CODES[factor.dtype] if factor else 0
     return lambda stream, pointers, numbers: run(stream, pointers[::2], (pointers[1], code, *numbers))
 
 

@@ -97,7 +97,7 @@ def _plan_backward(grad_out: Operand, x: Operand, weight: Operand, dx: Operand, 
     def run(stream: int, pointers: list[int], numbers: Sequence[Any]) -> None:
         with scratch(like, teams * width * FLOAT32.itemsize, stream) as memory:
             if rows:
-                rows(stream, [*pointers[:4], memory], numbers)
+                rows.run(stream, [*pointers[:4], memory], numbers)
             sum_shares(stream, memory, pointers[4], teams, width, stride)
 
     return run
@@ -163,14 +163,14 @@ def _backward_on_host(grad_out: Block, x: Block, weight: Block, dx: Block, dweig
 _RMS_NORM = Operation(
     ["x", "weight"],
     check_rows_and_weight,
-    lambda x, weight, out: RowLaunch(RMS_NORM, x, [x, weight, out], [weight.cpp_type]),
+    lambda x, weight, out: RowLaunch(RMS_NORM, x, [x, weight, out], [weight.cpp_type]).run,
     _norm_on_host,
     apart=["weight"],
 )
 _ADD_RMS_NORM = Operation(
     ["x", "residual", "weight"],
     check_rows_and_weight,
-    lambda *operands: RowLaunch(ADD_RMS_NORM, operands[0], operands, [operands[2].cpp_type]),
+    lambda *operands: RowLaunch(ADD_RMS_NORM, operands[0], operands, [operands[2].cpp_type]).run,
     _add_norm_on_host,
     outputs=2,
     apart=["weight"],

@@ -1,33 +1,52 @@
-"""The path that every kernel call takes: describe the arrays, look up the plan, run it."""
+"""The plan of a kernel call, made once for each set of layouts. csrc/operation.hpp finds and runs it."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from allsum.kernels.operands import VECTOR_BYTES, Operand, Result, Runner, contiguous_layout, require_one_device
 from allsum.kernels.staging import with_staging
+from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, as_numpy, new_array, require_output, view
 from allsum.runtime.layout import Layout, overlaps, same_elements
-from allsum.runtime.streams import Stream, handle_of
+from allsum.runtime.streams import Stream
 
 MOST_PLANS = 1024  # for each operation; bounds the memory of programs whose shapes never repeat
 
-_ABSENT = (0, None)
-_RESIDUE = VECTOR_BYTES - 1
+Arrays = tuple[Array, ...]
 
 
-@dataclass(frozen=True, slots=True)
+class _Hazard(NamedTuple):
+    """An output and another operand may meet if the second's address minus the first's lies between two bounds."""
+
+    output: int
+    other: int
+    low: int
+    high: int
+    may_coincide: bool  # at one address, the output takes the other's place element by element
+
+
+class _Allocation(NamedTuple):
+    """An output that the caller did not give."""
+
+    output: int
+    allocate: Callable[[], Array]
+    allocate_for_stream: Callable[[Stream], Array]
+
+
+@dataclass(frozen=True)
 class _Plan:
-    first: Layout  # its library and device are those of the results
-    allocations: list[tuple[int, Callable[[], Array], Result]]  # the outputs that the caller did not give
-    hazards: list[tuple[int, int, int, int]]  # an output, another operand, and the pointer distances at which they meet
+    allocations: tuple[_Allocation, ...]
+    address_of: Callable[[Array], int]
+    hazards: tuple[_Hazard, ...]
     run: Runner | None  # None on the host, and when there is nothing to compute
-    empty: bool
+    current_stream: Callable[[], int] | None
+    is_empty: bool
 
 
-class Operation:
+class Operation(call_path.Operation):
     """One public function, from three parts. Each takes the inputs in order, with None for an absent one.
 
     `check(*inputs)` refuses bad operands and returns the shape and dtype of each result. `on_gpu(*inputs, *outputs)`
@@ -56,80 +75,58 @@ class Operation:
         self._check, self._on_gpu, self._on_host = check, on_gpu, on_host
         self._replaceable = {index for index, name in enumerate(inputs) if name not in apart}
         self._reads_outputs = reads_outputs
-        self._plan = functools.lru_cache(MOST_PLANS)(self._make_plan)
+        super().__init__(self._names, outputs, MOST_PLANS)
 
-    def __call__(self, inputs: tuple[Array, ...], numbers: tuple[Any, ...], out: Any, stream: Stream) -> Any:
-        arrays = [*inputs, out] if self._outputs == 1 else [*inputs, *self._several(out)]
-        names, pointers, layouts, any_pointer = self._names, [], [], 0
-        for index, array in enumerate(arrays):
-            pointer, layout = _ABSENT if array is None else view(array, names[index])
-            pointers.append(pointer)
-            layouts.append(layout)
-            any_pointer |= pointer
-        residues = tuple([pointer & _RESIDUE for pointer in pointers]) if any_pointer & _RESIDUE else ()
-        plan = self._plan(residues, (), *layouts)
-        detours: tuple[int, ...] = ()
-        for output, other, low, high in plan.hazards:
-            if low < pointers[other] - pointers[output] < high and self._collide(output, other, pointers, layouts):
-                detours += (output,)
-                plan = self._plan(residues, detours, *layouts)
-
-        first = plan.first
-        library, gpu = first.library, first.gpu
-        for index, allocate, result in plan.allocations:
-            array = arrays[index] = allocate() if stream is None else new_array(first, *result, stream)
-            pointers[index] = library.address(array)
-        if plan.run:
-            plan.run(library.current_handle(gpu) if stream is None else handle_of(stream), pointers, numbers)  # type: ignore[arg-type]
-        elif not plan.empty:
-            self._compute_on_host(arrays, numbers, detours)
-        return arrays[-1] if self._outputs == 1 else tuple(arrays[self._inputs :])
-
-    def _several(self, out: Any) -> Sequence[Array]:
-        if out is None:
-            return (None,) * self._outputs
+    def split_outputs(self, out: Any) -> Arrays:
         if not isinstance(out, tuple | list):
             raise TypeError(f"out is a {type(out).__name__}; expected a tuple of {self._outputs} arrays")
         if len(out) != self._outputs:
             raise ValueError(f"out holds {len(out)} arrays; expected {self._outputs}")
-        return out
+        return tuple(out)
 
-    def _collide(self, output: int, other: int, pointers: list[int], layouts: list[Any]) -> bool:
-        """Whether writing an output could change another operand before it is read."""
-        pair = pointers[output], layouts[output], pointers[other], layouts[other]
-        if other in self._replaceable and pair[0] == pair[2] and (pair[1] is pair[3] or same_elements(*pair)):
-            return False
-        shared = overlaps(*pair)
-        if shared and other >= self._inputs:
-            raise ValueError(f"{self._names[other]} and {self._names[output]} share memory; expected separate arrays")
-        return shared
+    def find_detours(self, arrays: Arrays) -> tuple[int, ...]:
+        """The outputs that go through a temporary, since writing them could change an input before it is read."""
+        views = {index: view(array, self._names[index]) for index, array in enumerate(arrays) if array is not None}
+        detours = set()
+        for output, other in ((i, j) for i in views for j in views if i >= self._inputs and j < i):
+            pair = *views[output], *views[other]
+            if (other in self._replaceable and same_elements(*pair)) or not overlaps(*pair):
+                continue
+            if other >= self._inputs:
+                names = f"{self._names[other]} and {self._names[output]}"
+                raise ValueError(f"{names} share memory; expected separate arrays")
+            detours.add(output)
+        return tuple(sorted(detours))
 
-    def _make_plan(self, residues: tuple[int, ...], detours: tuple[int, ...], *layouts: Layout | None) -> _Plan:
-        operands: list[Any] = [
-            layout and Operand(name, layout, residue)
-            for name, layout, residue in zip(self._names, layouts, residues or [0] * len(layouts), strict=True)
-        ]
-        if None in layouts[: self._required]:
-            raise TypeError(f"{self._names[layouts.index(None)]} is None; expected an array")
-        first = operands[0].layout
+    def make_plan(self, arrays: Arrays, detours: tuple[int, ...]) -> _Plan:
+        operands: list[Any] = list(map(_operand, self._names, arrays))
+        if None in operands[: self._required]:
+            raise TypeError(f"{self._names[operands.index(None)]} is None; expected an array")
+        layouts, first = [operand and operand.layout for operand in operands], operands[0].layout
         require_one_device(*filter(None, operands[: self._inputs]))
         results = self._check(*operands[: self._inputs])
 
-        allocations, hazards = [], []
+        library, allocations, hazards = first.library, [], []
         for index, result in enumerate(results, self._inputs):
-            if out := layouts[index]:
-                require_output(out, self._names[index], *result, first.gpu)
-                hazards += [
-                    (index, other, out.low - layout.high, out.high - layout.low)
-                    for other, layout in enumerate(layouts[:index])
-                    if layout and layout.size and out.size
-                ]
+            if layouts[index]:
+                require_output(layouts[index], self._names[index], *result, first.gpu)
+                hazards += self._hazards(index, layouts)
             else:
-                allocations.append((index, first.library.allocator(*result, first.gpu), result))
+                for_stream = functools.partial(new_array, first, *result)
+                allocations.append(_Allocation(index, library.allocator(*result, first.gpu), for_stream))
                 operands[index] = Operand(self._names[index], contiguous_layout(first, *result))
-        empty = not any(math.prod(shape) for shape, _ in results)
-        run = None if empty or first.gpu is None else self._plan_on_gpu(operands, detours)
-        return _Plan(first, allocations, hazards, run, empty)
+        is_empty = not any(math.prod(shape) for shape, _ in results)
+        run = None if is_empty or first.gpu is None else self._plan_on_gpu(operands, detours)
+        current_stream = run and library.stream_reader(first.gpu)
+        return _Plan(tuple(allocations), library.address, tuple(hazards), run, current_stream, is_empty)
+
+    def _hazards(self, output: int, layouts: Sequence[Layout]) -> list[_Hazard]:
+        out, hazards = layouts[output], []
+        for other, layout in enumerate(layouts[:output]):
+            if layout and layout.size and out.size:
+                may_coincide = other in self._replaceable and same_elements(0, out, 0, layout)
+                hazards.append(_Hazard(output, other, out.low - layout.high, out.high - layout.low, may_coincide))
+        return hazards
 
     def _plan_on_gpu(self, operands: list[Any], detours: tuple[int, ...]) -> Runner:
         for operand in filter(None, operands):
@@ -140,7 +137,7 @@ class Operation:
         read = range(len(operands) if self._reads_outputs else self._inputs)
         return with_staging(run, operands, read=read, written=range(self._inputs, len(operands)))
 
-    def _compute_on_host(self, arrays: list[Array], numbers: tuple[Any, ...], detours: tuple[int, ...]) -> None:
+    def compute_on_host(self, arrays: Arrays, numbers: tuple[Any, ...], detours: tuple[int, ...]) -> None:
         given = [None if array is None else as_numpy(array) for array in arrays]
         if not detours:
             return self._on_host(*given, *numbers)
@@ -148,3 +145,10 @@ class Operation:
         self._on_host(*used, *numbers)
         for index in detours:
             given[index][...] = used[index]  # type: ignore[index]
+
+
+def _operand(name: str, array: Array) -> Operand | None:
+    if array is None:
+        return None
+    pointer, layout = view(array, name)
+    return Operand(name, layout, pointer % VECTOR_BYTES)

@@ -84,7 +84,7 @@ def _check_cross_entropy_backward(logits: Operand, targets: Operand, grad_loss: 
 
 
 def _plan_cross_entropy(logits: Operand, targets: Operand, loss: Operand, log_probs: Operand | None = None) -> Runner:
-    return RowLaunch(CROSS_ENTROPY, logits, [logits, targets, loss, log_probs], ["true" if log_probs else "false"])
+    return RowLaunch(CROSS_ENTROPY, logits, [logits, targets, loss, log_probs], ["true" if log_probs else "false"]).run
 
 
 def _shifted(x: Block) -> Block:
@@ -149,12 +149,12 @@ def _cross_entropy_backward_on_host(logits: Block, targets: Block, grad: Block, 
 
 
 _SOFTMAX = Operation(
-    ["x"], _check_rows, lambda x, out: RowLaunch(SOFTMAX, x, [x, out]), functools.partial(map_rows, _softmax_block)
+    ["x"], _check_rows, lambda x, out: RowLaunch(SOFTMAX, x, [x, out]).run, functools.partial(map_rows, _softmax_block)
 )
 _SOFTMAX_BACKWARD = Operation(
     ["grad_out", "output"],
     _check_rows,
-    lambda *operands: RowLaunch(SOFTMAX_BACKWARD, operands[0], operands),
+    lambda *operands: RowLaunch(SOFTMAX_BACKWARD, operands[0], operands).run,
     functools.partial(map_rows, _softmax_backward_block),
 )
 _CROSS_ENTROPY, _CROSS_ENTROPY_WITH_LOG_PROBS = (
@@ -171,7 +171,7 @@ _CROSS_ENTROPY, _CROSS_ENTROPY_WITH_LOG_PROBS = (
 _CROSS_ENTROPY_BACKWARD = Operation(
     ["logits", "targets", "grad_loss"],
     _check_cross_entropy_backward,
-    lambda *operands: RowLaunch(CROSS_ENTROPY_BACKWARD, operands[0], operands),
+    lambda *operands: RowLaunch(CROSS_ENTROPY_BACKWARD, operands[0], operands).run,
     _cross_entropy_backward_on_host,
     apart=["targets", "grad_loss"],
 )

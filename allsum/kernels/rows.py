@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from allsum.kernels.operands import NUMBER_CODES, VECTOR_BYTES, Operand, require_alike, require_dtype, require_shape
+from allsum.kernels.operands import (
+    NUMBER_CODES,
+    VECTOR_BYTES,
+    Operand,
+    Runner,
+    require_alike,
+    require_dtype,
+    require_shape,
+)
+from allsum.kernels.runner import KernelRunner
 from allsum.kernels.staging import scratch
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import Gpu, get_gpu
 from allsum.runtime.dtypes import DType
-from allsum.runtime.launch import Kernel, Launch, load_kernel
+from allsum.runtime.launch import Kernel, load_kernel
 from allsum.runtime.layout import merge_axes
 
 Scope = Literal["Lanes", "Block", "Cluster", "Summarize", "Finish"]
@@ -22,6 +31,7 @@ PORTABLE_CLUSTER_BLOCKS, MOST_CLUSTER_BLOCKS = 8, 16
 SHARED_BLOCK_WARPS = 4  # of a block that holds several narrow rows
 SPLIT_WARPS = 8  # few, so that one wide row makes enough blocks to fill the GPU
 SUMMARY_BYTES = 8  # the largest reduction of a row that may be split
+_DESCRIPTION = struct.Struct("qqQq")
 _INTERLEAVED_VECTORS, _INTERLEAVED_REGISTERS = 4, 128  # each element in flight takes a register of its own
 
 
@@ -123,7 +133,7 @@ def require_per_row(
 def _describe(operand: Operand | None, per_row: bool, any_alignment: bool) -> bytes:
     """The fields of `Rows` after its pointer. An operand that they cannot describe is staged."""
     if operand is None:
-        return b""
+        return bytes(_DESCRIPTION.size)
     shape, strides, leading = operand.shape, operand.layout.byte_strides, len(operand.shape) - (not per_row)
     axes = merge_axes(shape[:leading], strides[:leading])
     usable = len(axes) < 2 or (len(axes) == 2 and axes[0][0] * axes[1][0] ** 2 < 1 << 64)
@@ -136,24 +146,22 @@ def _describe(operand: Operand | None, per_row: bool, any_alignment: bool) -> by
         return _describe(operand, per_row, any_alignment)
     inner_rows, row_bytes = axes[-1] if axes else (1, 0)
     jump = (axes[0][1] - inner_rows * row_bytes, -(-(1 << 64) // inner_rows)) if len(axes) == 2 else (0, 0)
-    return struct.pack("qqQq", row_bytes, *jump, NUMBER_CODES[operand.dtype])
+    return _DESCRIPTION.pack(row_bytes, *jump, NUMBER_CODES[operand.dtype])
 
 
 class RowLaunch:
-    """The `Runner` of a row kernel. `arguments` are those of its template, and start with the type of `rows`."""
+    """`run` is a row kernel's `Runner`. `arguments` are those of its template, after the type of `rows`."""
 
     def __init__(
         self, kernel: RowKernel, rows: Operand, operands: Sequence[Operand | None], arguments: Sequence[str] = ()
     ) -> None:
-        self._like, arguments = rows.layout, [rows.cpp_type, *arguments]
+        like, arguments = rows.layout, [rows.cpp_type, *arguments]
         count, width = math.prod(rows.shape[:-1]), rows.shape[-1]
         gpu = get_gpu(rows.layout.gpu)
         tile, main = _load(kernel, arguments, width, rows.dtype, gpu)
-        self._fields = [
-            field
-            for index, operand in enumerate(operands)
-            for field in (0, _describe(operand, index in kernel.per_row, tile.ragged and index != kernel.shared))
-        ]
+        fields: list[bytes | str] = []
+        for index, operand in enumerate(operands):
+            fields += "P", _describe(operand, index in kernel.per_row, tile.ragged and index != kernel.shared)
 
         teams_in_block = tile.threads // tile.lanes if tile.scope == "Lanes" else 1
         groups = -(-count // teams_in_block)  # of `tile.parts` blocks each
@@ -161,31 +169,30 @@ class RowLaunch:
             groups = min(groups, _resident_groups(main, tile))
         self.teams = min(count, groups * teams_in_block)
 
-        def prepare(loaded: Kernel, parts: int) -> tuple[Launch, bytes]:
-            parameters = "P32s" * len(operands) + kernel.numbers + "P24s"
+        def runner(loaded: Kernel, parts: int, summaries: bytes | str) -> Runner:
+            every = [*fields, kernel.numbers, summaries, struct.pack("3q", count, width, parts)]
             cluster = parts if tile.scope == "Cluster" else 1
-            launch = Launch(loaded, parameters, groups * parts, tile.threads, cluster=cluster, overlap=True)
-            return launch, struct.pack("3q", count, width, parts)
+            return KernelRunner(loaded, every, groups * parts, tile.threads, cluster=cluster, overlap=True)
 
-        self._launch, self._grid = prepare(main, tile.parts)
-        self._summary_bytes = count * tile.parts * SUMMARY_BYTES if tile.scope == "Summarize" else 0
-        if self._summary_bytes:
-            combine = KernelSource(kernel.header, f"allsum::combine_summaries<{kernel.operation(arguments)}>")
-            threads = WARP * min(WARP, -(-tile.parts // WARP))
-            self._combine = Launch(load_kernel(combine, gpu), "P24s", count, threads, overlap=True)
-            last_output = max(index for index, operand in enumerate(operands) if operand)
-            parts = 1 if last_output in kernel.per_row else tile.parts  # one number needs no second reading
-            self._finish, self._finish_grid = prepare(load_kernel(kernel.source(arguments, tile, "Finish"), gpu), parts)
+        if tile.scope != "Summarize":
+            self.run = runner(main, tile.parts, struct.pack("P", 0))
+            return
 
-    def __call__(self, stream: int, pointers: list[int], numbers: Sequence[Any]) -> None:
-        fields = self._fields.copy()
-        fields[: 2 * len(pointers) : 2] = pointers
-        if not self._summary_bytes:
-            return self._launch(stream, *fields, *numbers, 0, self._grid)
-        with scratch(self._like, self._summary_bytes, stream) as summaries:
-            self._launch(stream, *fields, *numbers, summaries, self._grid)
-            self._combine(stream, summaries, self._grid)
-            self._finish(stream, *fields, *numbers, summaries, self._finish_grid)
+        summarize = runner(main, tile.parts, "q")
+        source = KernelSource(kernel.header, f"allsum::combine_summaries<{kernel.operation(arguments)}>")
+        threads, grid = WARP * min(WARP, -(-tile.parts // WARP)), struct.pack("3q", count, width, tile.parts)
+        combine = KernelRunner(load_kernel(source, gpu), ["P", grid], count, threads, overlap=True)
+        last_output = max(index for index, operand in enumerate(operands) if operand)
+        parts = 1 if last_output in kernel.per_row else tile.parts  # one number needs no second reading
+        finish = runner(load_kernel(kernel.source(arguments, tile, "Finish"), gpu), parts, "q")
+
+        def run_split(stream: int, pointers: list[int], numbers: Sequence[Any]) -> None:
+            with scratch(like, count * tile.parts * SUMMARY_BYTES, stream) as summaries:
+                summarize(stream, pointers, (*numbers, summaries))
+                combine(stream, [summaries], ())
+                finish(stream, pointers, (*numbers, summaries))
+
+        self.run = run_split
 
 
 def _load(kernel: RowKernel, arguments: Sequence[str], width: int, dtype: DType, gpu: Gpu) -> tuple[Tile, Kernel]:

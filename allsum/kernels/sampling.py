@@ -222,7 +222,7 @@ def _sample_on_host(logits: Block, seeds: Block, *rest: Any) -> None:
 _ARGMAX = Operation(
     ["logits"],
     _check_logits,
-    lambda logits, out: RowLaunch(ARGMAX, logits, [logits, out]),
+    lambda logits, out: RowLaunch(ARGMAX, logits, [logits, out]).run,
     lambda logits, out: map_rows(
         _argmax_block, logits, out, one_pass=logits.dtype == np.float32 and logits.flags.c_contiguous
     ),
@@ -231,7 +231,7 @@ _ARGMAX = Operation(
 _SAMPLE = Operation(
     ["logits", "seeds"],
     _check_sample,
-    lambda *operands: RowLaunch(SAMPLE, operands[0], operands),
+    lambda *operands: RowLaunch(SAMPLE, operands[0], operands).run,
     _sample_on_host,
     optional=["temperature", "k", "p"],
     apart=["logits", "seeds"],

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from allsum.kernels.operands import Runner
+from allsum.kernels.runner import KernelRunner
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import get_gpu
-from allsum.runtime.launch import Launch, load_kernel
+from allsum.runtime.launch import load_kernel
 from allsum.runtime.libraries import Shape
 
 THREADS = 128
@@ -68,11 +69,10 @@ class Walk:
         strides = [stride * step for stride in self.byte_strides[0]] + [*sum(self.byte_strides[1:], ())]
         steps, leftover = math.prod(lengths), self.lengths[0] % step
         geometry = struct.pack(f"{2 + len(lengths) + len(strides)}q", steps, leftover, *lengths, *strides)
-        launch = Launch(
+        return KernelRunner(
             load_kernel(self.source(kernel, arguments, step_bytes), get_gpu(gpu)),
-            f"{len(geometry)}s{len(self.byte_strides[0])}P{extra}",
+            [geometry, "P" * len(self.byte_strides[0]), extra],
             grid=max(1, -(-steps // (THREADS * _steps_per_thread(step_bytes)))),
             block=THREADS,
             overlap=True,
         )
-        return lambda stream, pointers, numbers: launch(stream, geometry, *pointers, *numbers)

@@ -1,6 +1,6 @@
-"""The compiled call path. Its source is in runtime/csrc and collectives/csrc. Each class is made to be derived from."""
+"""The compiled call path. Its source is in the csrc folders. Each class is made to be derived from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -72,6 +72,20 @@ class StreamOrder:
     def __init__(self, context: int, event: int, /) -> None: ...
     def run(self, stream: int, launch: Callable[[int], object], /) -> None:
         """Call `launch`, whose work on `stream` then follows all earlier calls and replays."""
+
+class KernelRunner:
+    def __init__(
+        self, launch: Launch, parameters: bytes, addresses: tuple[int, ...], numbers: tuple[tuple[int, bool], ...], /
+    ) -> None:
+        """The last two are offsets in the parameters. A number's comes with whether it is a double."""
+    def __call__(self, stream: int, addresses: Sequence[int], numbers: Sequence[Any], /) -> None: ...
+
+class Operation:
+    """A subclass has `make_plan`, `find_detours`, `split_outputs` and `compute_on_host`."""
+
+    def __init__(self, names: tuple[str, ...], outputs: int, most_plans: int, /) -> None: ...
+    def __call__(self, inputs: tuple[Any, ...], numbers: tuple[Any, ...], out: Any, stream: Any, /) -> Any:
+        """Returns the output, or a tuple of several."""
 
 class Calls:
     """A subclass has `admit(collective)`, `check()` and `refuse_nested()`."""

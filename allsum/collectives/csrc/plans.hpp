@@ -135,7 +135,7 @@ class Invocation {
   void set_stream(PyObject* stream) { stream_ = stream; }
 
   void run(const Plan& plan, bool has_turn = false) {
-    Ref handle = plan.current_stream ? stream_handle(plan) : Ref(Py_None);
+    Ref handle = plan.current_stream ? runtime::stream_handle(stream_, plan.current_stream) : Ref(Py_None);
     bool capturing = plan.current_stream && runtime::is_capturing(to_pointer(handle));
     {
       std::optional<Calls::Claim> claim;
@@ -159,12 +159,6 @@ class Invocation {
   }
 
  private:
-  Ref stream_handle(const Plan& plan) const {
-    static PyObject* handle_of = imported("allsum.runtime.streams", NAME("handle_of")).release();
-    if (stream_ == Py_None) return call(plan.current_stream);
-    return PyLong_CheckExact(stream_) && to_signed(stream_) >= 0 ? Ref(stream_) : call(handle_of, stream_);
-  }
-
   void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing) {
     std::vector<uint64> words = kernel.parameters;
     char* parameters = reinterpret_cast<char*>(words.data());
@@ -278,7 +272,8 @@ class PlanCache : public Object<PlanCache> {
   enum Scope { kAnyLength, kLayouts, kAddresses, kScopes };
 
   Ref run_adapted(Arguments arguments) {
-    static PyObject* run = imported("allsum.collectives.adapters", NAME("run")).release();
+    static Ref& run = *new Ref;  // not set by its initialiser, whose lock must never be held across Python
+    if (!run) run = imported("allsum.collectives.adapters", NAME("run"));
     return call(run, self(), arguments[0], arguments[1], tuple_of(arguments.size - 2, [&](size_t i) { return arguments[2 + i]; }));
   }
 
@@ -328,10 +323,9 @@ class PlanCache : public Object<PlanCache> {
   std::shared_ptr<Plan> look_up(PyObject* call, Invocation& invocation) {
     PyObject* call_number = PyDict_GetItemWithError(call_numbers_, call);
     if (!call_number) return PyErr_Clear(), nullptr;  // the operation refuses an unhashable option by name
-    Key key;
     for (int scope = 0; scope < kScopes; ++scope) {
-      if (!write_key(Scope(scope), to_signed(call_number), invocation, key)) continue;
-      auto found = plans_.find(key.text());
+      if (!write_key(Scope(scope), to_signed(call_number), invocation, key_)) continue;
+      auto found = plans_.find(key_.text());
       if (found == plans_.end()) continue;
       for (const auto& plan : found->second) {
         if (scope != kAnyLength || invocation.fits(*plan)) return plan;
@@ -407,6 +401,7 @@ class PlanCache : public Object<PlanCache> {
   Ref calls_;
   Ref call_numbers_ = own(PyDict_New());
   int64 last_call_number_ = 0;
+  Key key_;  // of a look-up, which runs no Python
   std::unordered_map<std::string, std::vector<std::shared_ptr<Plan>>> plans_;
   std::vector<std::pair<char*, char*>> segments_;
 };

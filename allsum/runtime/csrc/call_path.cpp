@@ -1,7 +1,9 @@
 // The compiled call path: what every call does on the host. call_path.pyi documents what Python sees of it.
 #include "collectives/csrc/clock.hpp"
 #include "collectives/csrc/prepared_call.hpp"
+#include "kernels/csrc/operation.hpp"
 
+using allsum::kernels::KernelRunner, allsum::kernels::Operation;
 using namespace allsum::collectives;
 using namespace allsum::runtime;
 
@@ -36,6 +38,8 @@ PyMODINIT_FUNC PyInit_call_path() {
     Launch::define(module, "allsum.runtime.call_path.Launch",
                    {Launch::method<&Launch::with_fields>("__call__"), Launch::method<&Launch::packed>("packed")});
     StreamOrder::define(module, "allsum.runtime.call_path.StreamOrder", {StreamOrder::method<&StreamOrder::run>("run")});
+    KernelRunner::define(module, "allsum.runtime.call_path.KernelRunner", {KernelRunner::method<&KernelRunner::python_run>("__call__")});
+    Operation::define(module, "allsum.runtime.call_path.Operation", {Operation::method<&Operation::run>("__call__")});
     Calls::define(module, "allsum.runtime.call_path.Calls",
                   {
                       Calls::method<&Calls::python_enter>("enter"),

@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include <optional>
+
 #include "runtime/csrc/python.hpp"
 
 namespace allsum::runtime {
@@ -25,6 +27,7 @@ struct Driver {
   int (*pop_context)(Handle*);
   int (*launch)(const LaunchConfig*, Handle, void**, void**);
   int (*capture_status)(Handle, int*);
+  int (*stream_id)(Handle, uint64*);
   int (*wait_event)(Handle, Handle, uint32);
   int (*record_event)(Handle, Handle);
   int (*query_event)(Handle);
@@ -42,6 +45,7 @@ struct Driver {
       find(driver.pop_context, "cuCtxPopCurrent_v2");
       find(driver.launch, "cuLaunchKernelEx");
       find(driver.capture_status, "cuStreamIsCapturing");
+      find(driver.stream_id, "cuStreamGetId");
       find(driver.wait_event, "cuStreamWaitEvent");
       find(driver.record_event, "cuEventRecord");
       find(driver.query_event, "cuEventQuery");
@@ -66,6 +70,15 @@ template <class Work> void on_gpu(Handle context, PyObject* what, Work work) {
     return status;
   });
   if (status) call(imported("allsum.runtime.devices", NAME("raise_failure")), what, number(status));
+}
+
+// The handle of a call's `stream=`.
+inline Ref stream_handle(PyObject* stream, PyObject* current_stream) {
+  if (stream == Py_None) return call(current_stream);
+  if (PyLong_CheckExact(stream) && to_signed(stream) >= 0) return stream;
+  static Ref& handle_of = *new Ref;
+  if (!handle_of) handle_of = imported("allsum.runtime.streams", NAME("handle_of"));
+  return call(handle_of, stream);
 }
 
 inline bool is_capturing(Handle stream) {
@@ -133,19 +146,22 @@ class Launch : public Object<Launch> {
 
   PyObject* what() const { return what_; }
 
+  void run(Handle stream, const void* parameters) const { run(stream, config_.grid[0], parameters); }
+
   Ref with_fields(Arguments arguments) {
-    Handle stream = to_pointer(arguments[0]);
     Ref fields = tuple_of(arguments.size - 1, [&](size_t i) { return arguments[i + 1]; });
-    return run(stream, config_.grid[0], own(PyObject_CallObject(pack_, fields)));
+    run(to_pointer(arguments[0]), to_bytes(own(PyObject_CallObject(pack_, fields))).data());
+    return Py_None;
   }
 
-  Ref packed(Arguments arguments) { return run(to_pointer(arguments[2]), to_unsigned(arguments[0]), call(pack_, arguments[1])); }
+  Ref packed(Arguments arguments) {
+    run(to_pointer(arguments[2]), to_unsigned(arguments[0]), to_bytes(call(pack_, arguments[1])).data());
+    return Py_None;
+  }
 
  private:
-  Ref run(Handle stream, uint32 blocks, PyObject* parameters) const {
-    const char* data = to_bytes(parameters).data();
-    on_gpu(context_, what_, [&](const Driver& driver) { return start(driver, stream, blocks, data); });
-    return Py_None;
+  void run(Handle stream, uint32 blocks, const void* parameters) const {
+    on_gpu(context_, what_, [&](const Driver& driver) { return start(driver, stream, blocks, parameters); });
   }
 
   Ref what_, attributes_, pack_;
@@ -162,9 +178,9 @@ class StreamOrder : public Object<StreamOrder> {
     return Py_None;
   }
 
-  void launch(const Launch& launch, Handle stream, uint32 blocks, const void* parameters) const {
+  void launch(const Launch& launch, Handle stream, uint32 blocks, const void* parameters) {
     on_gpu(context_, launch.what(), [&](const Driver& driver) {
-      int status = driver.wait_event(stream, event_, 0);
+      int status = follow_latest(driver, stream);
       if (!status) status = launch.start(driver, stream, blocks, parameters);
       return status ? status : driver.record_event(event_, stream);
     });
@@ -172,15 +188,28 @@ class StreamOrder : public Object<StreamOrder> {
 
   Ref run(Arguments arguments) {
     Handle stream = to_pointer(arguments[0]);
-    if (is_capturing(stream)) return call_method(self(), NAME("capture"), arguments[0], arguments[1]);
-    on_gpu(context_, NAME("cuStreamWaitEvent"), [&](const Driver& driver) { return driver.wait_event(stream, event_, 0); });
+    if (is_capturing(stream)) return has_graphs_ = true, call_method(self(), NAME("capture"), arguments[0], arguments[1]);
+    on_gpu(context_, NAME("cuStreamWaitEvent"), [&](const Driver& driver) { return follow_latest(driver, stream); });
     call(arguments[1], arguments[0]);
     on_gpu(context_, NAME("cuEventRecord"), [&](const Driver& driver) { return driver.record_event(event_, stream); });
     return Py_None;
   }
 
  private:
+  // A stream that has already waited needs no second wait, unless a graph may have been replayed since. Streams are
+  // compared by id, because the driver reuses a destroyed one's handle while its work still runs.
+  int follow_latest(const Driver& driver, Handle stream) {
+    uint64 id;
+    if (int status = driver.stream_id(stream, &id)) return status;
+    if (id == latest_stream_ && !has_graphs_) return 0;
+    int status = driver.wait_event(stream, event_, 0);
+    if (!status) latest_stream_ = id;
+    return status;
+  }
+
   Handle context_, event_;
+  std::optional<uint64> latest_stream_;
+  bool has_graphs_ = false;
 };
 
 }  // namespace allsum::runtime

@@ -183,8 +183,10 @@ template <class T> class Object {
  public:
   PyObject* self() { return reinterpret_cast<PyObject*>(reinterpret_cast<char*>(this) - kOffset); }
 
+  static bool is_type_of(PyObject* object) { return PyObject_TypeCheck(object, type_); }
+
   static T& of(PyObject* object) {
-    if (!PyObject_TypeCheck(object, type_)) raise(PyExc_TypeError, "an argument is not of the call path's own type");
+    if (!is_type_of(object)) raise(PyExc_TypeError, "an argument is not of the call path's own type");
     return unchecked(object);
   }
 
