@@ -54,9 +54,8 @@ class _HostWork(Work):
     def run(self) -> None:
         try:
             self._result = self._prepared.run(None)
-            self._owner = (
-                None  # after a failure it stays, since closing would report an error that `wait` may yet raise
-            )
+            # After a failure the owner stays, since closing would report an error that `wait` may yet raise.
+            self._owner = None
         except BaseException as error:
             self._error = error.with_traceback(None) if isinstance(error, AllsumError) else error
         del self._prepared

@@ -91,6 +91,13 @@ class Job:
     def cause(self, error: RankError | None) -> None:
         self._cause, self._serials = error, {member: member.serial() for member in self.members}
 
+    def stop_at(self, error: RankError) -> None:
+        """The peers learn of this cause, even if the process ends at once."""
+        with self.lock:
+            is_news, self.cause = self.cause is not error, error
+            for member in self.members if is_news else ():
+                member.remind_peers()
+
     def tick(self) -> tuple[float, list[int]]:
         with self.lock:
             for member in self.members:

@@ -129,10 +129,7 @@ class State(Policy):
         if not first:
             error.add_note("This communicator failed earlier. It takes only shrink() and close().")
         self.seen |= reaches_user
-        with self.job.lock:
-            self.job.cause = self.error
-            for member in self.job.members if first else ():
-                member.remind_peers()  # so that peers know of the cause, even if this process ends at once
+        self.job.stop_at(self.error)
         while self.before_raising:
             try:
                 self.before_raising.pop()()

@@ -278,8 +278,8 @@ class Post:
         """Finish a receive. `data` is None when it is already in place."""
         message.peer, members = source, self.bootstrap.world_ranks
         if message.envelope != sent:
-            error = pair_mismatch(members[source], str(sent), members[self.bootstrap.rank], str(message.envelope))
-            error = for_members(error, members)
+            sender, receiver = members[source], members[self.bootstrap.rank]
+            error = for_members(pair_mismatch(sender, str(sent), receiver, str(message.envelope)), members)
             message.source = error  # the link is sound, so other errors are apart from this one
             return message.fail(error)
         if data is not None:

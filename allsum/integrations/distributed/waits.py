@@ -73,6 +73,12 @@ class Waits:
                     error = RankTimeoutError(str(blame), blame.world_ranks)
                 raise placed(for_members(error, self._host.members), call_path.caller())
 
+    def stop_at(self, error: BaseException) -> None:
+        """A background error has reached the caller. Its wait for that call did not mean that the rank had gone on."""
+        if isinstance(error, RankError):
+            job = self._host.job
+            job.stop_at(job.cause or type(error)(_unplaced(error), error.world_ranks))
+
     @contextlib.contextmanager
     def blaming(self) -> Iterator[None]:
         """Give the errors of a communicator of some of the group's ranks the `ranks` that the group knows."""
@@ -83,8 +89,12 @@ class Waits:
             raise
 
 
+def _unplaced(error: RankError) -> str:
+    return re.sub(f"{_PLACE}.*", "", str(error))
+
+
 def placed(error: BaseException, site: history.Site | None) -> BaseException:
     """Give `error` the line of the user's call, which a background thread does not know."""
     if site and isinstance(error, RankError):
-        error.args = (re.sub(f"{_PLACE}.*", "", str(error)) + _PLACE + history.file_and_line(site),)
+        error.args = (_unplaced(error) + _PLACE + history.file_and_line(site),)
     return error

@@ -89,6 +89,7 @@ class HostWork(Work):
         error = self.outcome.exception() if self.outcome.done() else None
         if error is not None and not in_background():
             self._failures.mark_seen(self.source)
+            self._waits.stop_at(error)
         return error
 
     def get_future(self) -> Any:
