@@ -13,6 +13,8 @@ from allsum.launch.processes import ancestors
 __all__ = ["Placement", "find_placement"]
 
 _NO_NAME = {"MASTER_PORT": "0", "TORCHELASTIC_RUN_ID": "none"}  # any free port, and torchrun's default
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_INTERACTIVE_STEP = str(0xFFFFFFFA)  # Slurm's number for the shell that salloc opens on a node
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,36 @@ def find_placement() -> Placement:
 
 
 def _is_present(launcher: Launcher) -> bool:
+    if launcher is not SLURM:
+        return any(map(os.environ.get, launcher.required))
     # A batch script has SLURM_PROCID and SLURM_LOCALID too, but only the tasks of `srun` are ranks.
-    signs = (SLURM.size, SLURM.local_size) if launcher is SLURM else launcher.required
-    return any(os.environ.get(name) for name in signs)
+    return any(map(os.environ.get, (SLURM.size, SLURM.local_size))) and not _is_in_slurm_shell()
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether the step is a shell that someone types in, as after `srun -n 8 --pty bash`.
+
+    SLURM_PTY_PORT alone does not tell: `srun --pty python` has it, and so has an `srun` that was typed in such a shell.
+    """
+    step = os.environ.get("SLURM_STEP_ID")
+    if step == _INTERACTIVE_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get(SLURM.rank) != "0":
+        return False
+    for process in ancestors():
+        program, *arguments = process.command() or [""]
+        if program.startswith("slurmstepd"):
+            return False
+        if not _shares_variables(process.environment() or {}, SLURM):
+            break
+        if os.path.basename(program).lstrip("-") in _SHELLS and all(word.startswith("-") for word in arguments):
+            return True
+    # The tree is cut, as in a container. srun names a job after the program of its first step.
+    return step == "0" and os.path.basename(os.environ.get("SLURM_JOB_NAME", "")) in _SHELLS
+
+
+def _shares_variables(environment: dict[str, str], launcher: Launcher) -> bool:
+    return all(environment.get(name) == os.environ.get(name) for name in launcher.required + launcher.job)
 
 
 def _missing(launcher: Launcher) -> list[str]:
@@ -81,10 +110,9 @@ class _Starter(NamedTuple):
 
 def _starter(launcher: Launcher) -> _Starter:
     """The process that set a launcher's variables: the nearest ancestor that was not itself started with them."""
-    names = launcher.required + launcher.job
     for generations, process in enumerate(ancestors()):
         theirs = process.environment()
-        if theirs is not None and any(theirs.get(name) != os.environ.get(name) for name in names):
+        if theirs is not None and not _shares_variables(theirs, launcher):
             return _Starter(generations, f"{process.pid}@{process.start_ticks}")
     return _Starter(sys.maxsize, "")
 

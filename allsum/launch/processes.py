@@ -19,6 +19,14 @@ class Process(NamedTuple):
             return None
         return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
+    def command(self) -> list[str]:
+        """The program and its arguments, or nothing if they cannot be read."""
+        try:
+            with open(f"/proc/{self.pid}/cmdline", "rb") as file:
+                return os.fsdecode(file.read()).split("\0")[:-1]
+        except OSError:
+            return []
+
 
 def find_process(pid: int) -> Process | None:
     try:

@@ -80,6 +80,32 @@ def test_a_forced_algorithm_runs(tmp_path, algorithm):
     assert {row["algorithm"] for row in saved["results"]} == {algorithm}
 
 
+@pytest.mark.parametrize(("processes", "flags", "ranks"), [(0, "-g 3", 3), (1, "-t 2 -g 1", 2), (2, "-g 1", 2)])
+def test_the_lines_of_nccl_tests(tmp_path, processes, flags, ranks):
+    launcher = ["run", "-n", processes, *ALLSUM] if processes else []
+    line = f"all_reduce_perf -b 8 -e 32 -f 2 {flags} -p 1 -C 0 -T 100 -R 2 -I 1 --device cpu"
+    result = allsum(*launcher, "bench", *line.split(), *QUICK, "-J", tmp_path / "saved.json")
+    assert result.returncode == 0, result.stderr
+    assert [line[0] for line in table(result.stdout)] == ["8", "16", "32"]
+    assert "p99" in result.stdout
+    rows = json.loads((tmp_path / "saved.json").read_text())["results"]
+    assert {(row["ranks"], row["arrays"], row["wrong"]) for row in rows} == {(ranks, "shared", 0)}
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"NCCL_TESTS_SPLIT": "MOD 8"}, "NCCL_TESTS_SPLIT is not supported"),
+        ({"RANK": "0", "WORLD_SIZE": "10", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}, "have the launcher start 40"),
+    ],
+)
+def test_a_layout_of_nccl_tests_that_allsum_lacks_is_refused(variables, message, capsys, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["bench", "-g", "4", "--device", "cpu"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_one_wrong_bit_fails_the_run_unless_checking_is_off():
     arguments = (
         "all_reduce",
@@ -115,6 +141,10 @@ def test_one_wrong_bit_fails_the_run_unless_checking_is_off():
         ("reduce -r 2", "-r is '2'"),
         ("-G 3", "CUDA graphs need a GPU"),
         ("-G 3 -z 1", "drop -G"),
+        ("-g 2 -t 2 --ranks 2", "-g and -t make 4"),
+        ("-C 1", "-C (--report_cputime) is not supported; use `allsum bench host`"),
+        ("--unalign 1", "-u (--unalign) is not supported"),
+        ("-R 1", "-R 1 is not supported"),
         ("--ranks 65", "the limit is 64"),
         ("--against ucx", "--against is 'ucx'"),
         ("--against nccl", "compares arrays on cuda"),

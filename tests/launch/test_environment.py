@@ -164,6 +164,39 @@ def placements(*launch):
     return found
 
 
+PTY_STEP = SLURM | {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PTY_PORT": 1}
+
+
+@pytest.mark.parametrize(
+    ("variables", "size"),
+    [
+        ({"SLURM_JOB_NAME": "bash"}, 1),
+        ({"SLURM_JOB_NAME": "interactive", "SLURM_STEP_ID": 4294967290}, 1),
+        ({"SLURM_JOB_NAME": "python"}, 8),
+        ({"SLURM_JOB_NAME": "bash", "SLURM_STEP_ID": 1}, 8),
+        ({"SLURM_JOB_NAME": "interactive"}, 8),
+    ],
+)
+def test_an_interactive_slurm_shell_is_no_job_but_an_srun_typed_in_it_is(place, variables, size):
+    assert place(PTY_STEP | variables).size == size
+
+
+@pytest.mark.parametrize(
+    ("job_name", "task", "typed", "size"),
+    [
+        ("debug", "bash --norc", "{}; true", 1),
+        ("debug", "bash", "SLURM_STEP_ID=1 {}; true", 8),
+        ("bash", "bash -c '{}; true'", "", 8),
+    ],
+)
+def test_the_process_tree_tells_a_slurm_shell_from_a_script(job_name, task, typed, size):
+    script = write_script("from allsum.launch.environment import find_placement; print(find_placement().size)")
+    python = f"{sys.executable} {script}"
+    variables = " ".join(f"{name}='{value}'" for name, value in (PTY_STEP | {"SLURM_JOB_NAME": job_name}).items())
+    stand_in = ["slurmstepd: [7.0]", "-c", f"{variables} {task.format(python)}; true"]
+    assert output_lines(run(stand_in, executable="sh", input=typed.format(python))) == [str(size)]
+
+
 def assert_one_job(found, launcher, size):
     job = found[0]["job"]
     assert found == [

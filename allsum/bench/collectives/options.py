@@ -34,6 +34,16 @@ AlgorithmOption = Annotated[
 ]
 
 
+def unsupported(short: str, long: str, advice: str) -> Any:
+    """An option of nccl-tests that may only be 0, which asks for nothing."""
+
+    def refuse(value: int) -> None:
+        if value:
+            raise ValueError(f"nccl-tests' {short} ({long}) is not supported; {advice}")
+
+    return typer.Option(short, long, hidden=True, callback=refuse)
+
+
 def choose(text: str, choices: Collection[str], flag: str) -> str:
     if text not in choices:
         raise ValueError(f"{flag} is {text!r}; expected one of {', '.join(choices)}")
@@ -41,7 +51,9 @@ def choose(text: str, choices: Collection[str], flag: str) -> str:
 
 
 def collective_named(text: str) -> str:
-    return choose({"alltoall": "all_to_all"}.get(text, text), COLLECTIVES, "the collective")
+    """By allsum's name, or by that of nccl-tests' program."""
+    name = text.removesuffix("_perf")
+    return choose({"alltoall": "all_to_all"}.get(name, name), COLLECTIVES, "the collective")
 
 
 def require_algorithm(algorithm: str | None, collective: str) -> None:
@@ -64,11 +76,30 @@ def parse_number(text: str, flag: str, least: int, most: int) -> int:
 
 def resolve_ranks(ranks: int | None, device: str) -> int:
     launched = launcher_ranks()
+    if launched == 1 and ranks:  # as in `srun -n 1 allsum bench --ranks 8`: the one process starts them
+        launched = None
     if launched and ranks not in (None, launched):
         raise ValueError(f"--ranks is {ranks}, but the launcher started {launched}")
     ranks = launched or ranks or max(gpu_count() if device == "cuda" else 0, 2)
     if not launched:
         require_rank_count(ranks, device != "cpu")
+    return ranks
+
+
+def ranks_from_nccl_tests(ranks: int | None, gpus: int | None, threads: int | None) -> int | None:
+    """--ranks, given nccl-tests' -g and -t, whose product is the ranks of each process."""
+    if gpus is None and threads is None:
+        return ranks
+    each = (gpus or 1) * (threads or 1)
+    if (launched := launcher_ranks() or 1) == 1:
+        if ranks not in (None, each):
+            raise ValueError(f"--ranks is {ranks}, but -g and -t make {each}; give one or the other")
+        return each
+    if each > 1:
+        raise ValueError(
+            f"-g and -t ask for {each} ranks in each of the launcher's {launched} processes, but a process is one "
+            f"rank here; have the launcher start {launched * each}, and pass -g 1"
+        )
     return ranks
 
 
@@ -101,7 +132,7 @@ def resolve_device(device: str) -> str:
 
 def shares_one_gpu(ranks: int, device: str) -> bool:
     """Whether the ranks are threads. Processes would take turns on the GPU, which says nothing about speed."""
-    return device != "cpu" and not launcher_ranks() and ranks > (gpu_count() if device == "cuda" else 1)
+    return device != "cpu" and launcher_ranks() != ranks and ranks > (gpu_count() if device == "cuda" else 1)
 
 
 def make_job(

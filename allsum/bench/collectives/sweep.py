@@ -1,8 +1,11 @@
 """`allsum bench [COLLECTIVE]`: a range of sizes, with the flags and columns of nccl-tests."""
 
+import dataclasses
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Annotated, Any
 
@@ -11,6 +14,7 @@ from typer import Argument, Option
 from allsum.bench.collectives import options
 from allsum.bench.collectives.cases import COLLECTIVES, PERCENTILES, Arrays, Case, Measurement, Method, Trial
 from allsum.bench.collectives.measure import Setup, measure_points
+from allsum.bench.collectives.options import unsupported
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
 from allsum.bench.ranks.jobs import Job, is_reporter, run_jobs
 from allsum.bench.report import Column, Plot, Report, Row, progress, table_header, table_row
@@ -36,6 +40,8 @@ _PEER_COLUMNS = (*(Column("time", 10, ".2f"), Column("ratio", 6, ".2f")) * 2, Co
 def command(
     collective: Annotated[str, Argument(help=f"One of {', '.join(COLLECTIVES)}.")] = "all_reduce",
     ranks: options.RanksOption = None,
+    ngpus: Annotated[int | None, Option("-g", "--ngpus", min=1, help="Ranks in each process, times -t.")] = None,
+    nthreads: Annotated[int | None, Option("-t", "--nthreads", min=1, help="See -g.")] = None,
     device: options.DeviceOption = "auto",
     against: Annotated[str, Option(help="Peers to time in the same run: nccl, mpi, gloo, with commas.")] = "",
     algorithm: options.AlgorithmOption = None,
@@ -43,7 +49,7 @@ def command(
     minbytes: Annotated[str, Option("-b", "--minbytes", help="The first size.")] = "16",
     maxbytes: Annotated[str | None, Option("-e", "--maxbytes", help="The last size. Default: 64M.")] = None,
     stepbytes: Annotated[str | None, Option("-i", "--stepbytes", help="Add this from size to size.")] = None,
-    stepfactor: Annotated[int | None, Option("-f", "--stepfactor", min=2, help="Or multiply. Default: 4.")] = None,
+    stepfactor: Annotated[int | None, Option("-f", "--stepfactor", min=1, help="Or multiply. Default: 4.")] = None,
     datatype: Annotated[str, Option("-d", "--datatype", help="A dtype, or all.")] = "float32",
     op: Annotated[str, Option("-o", "--op", help="A reduction, or all.")] = "sum",
     root: Annotated[str, Option("-r", "--root", help="A rank, or all.")] = "0",
@@ -52,27 +58,49 @@ def command(
     warmup_iters: Annotated[int, Option("-w", "--warmup_iters", min=0, help="Untimed calls first.")] = 5,
     run_cycles: Annotated[int, Option("-N", "--run_cycles", min=0, help="Repeat the sweep; 0 is forever.")] = 1,
     check: Annotated[int, Option("-c", "--check", min=0, help="Checked calls at each size.")] = 1,
-    blocking: Annotated[int, Option("-z", "--blocking", min=0, max=1, help="1 waits after each iteration.")] = 0,
+    blocking: Annotated[int, Option("-z", "--blocking", min=0, max=2, help="1 or 2: wait after each one.")] = 0,
     average: Annotated[int, Option("-a", "--average", min=0, max=3, help="0 rank 0, 1 mean, 2 min, 3 max.")] = 1,
     cudagraph: Annotated[
         int | None, Option("-G", "--cudagraph", min=0, help="Timed replays of a CUDA graph; 0 is eager. Default: 5.")
     ] = None,
     percentiles: Annotated[bool, Option("--percentiles", help="Also time single iterations.")] = False,
+    timeout: Annotated[int, Option("-T", "--timeout", min=0, help="Seconds that a rank waits for another.")] = 0,
     json_path: JsonOption = None,
     csv_path: CsvOption = None,
     plot_path: PlotOption = None,
+    # nccl-tests' names for --shared, --percentiles and --json.
+    local_register: Annotated[int, Option("-R", "--local_register", min=0, max=2, hidden=True)] = 0,
+    per_iter_timing: Annotated[int, Option("-I", "--per_iter_timing", min=0, max=1, hidden=True)] = 0,
+    output_file: Annotated[Path | None, Option("-J", "--output_file", hidden=True)] = None,
+    # These have no effect: ranks always start up side by side, and -V goes with -D.
+    _p: Annotated[int, Option("-p", "--parallel_init", hidden=True)] = 0,
+    _v: Annotated[int, Option("-V", "--device_cta_count", hidden=True)] = 0,
+    _c: Annotated[int, unsupported("-C", "--report_cputime", "use `allsum bench host`")] = 0,
+    _d: Annotated[int, unsupported("-D", "--device_implementation", "choose a kernel with --algorithm")] = 0,
+    _k: Annotated[int, unsupported("-K", "--per_iter_skip", "raise -w")] = 0,
+    _m: Annotated[int, unsupported("-M", "--memory", "watch nvidia-smi")] = 0,
+    _s: Annotated[int, unsupported("-S", "--report_timestamps", "pipe the output through ts")] = 0,
+    _u: Annotated[int, unsupported("-u", "--unalign", "leave it out to time aligned arrays")] = 0,
+    _x: Annotated[int, unsupported("-x", "--cta_policy", "set NCCL_CTA_POLICY for NCCL")] = 0,
+    _y: Annotated[int, unsupported("-y", "--stream_null", "leave it out to time the benchmark's own stream")] = 0,
 ) -> int:
     """Time a collective over a range of sizes, and check every result.
 
     Other benchmarks have options of their own: allsum bench grid, host, startup, kernels and attention.
     """
     collective = options.collective_named(collective)
-    report = Report(collective, *((json_path, csv_path, plot_path) if is_reporter() else ()))
+    report = Report(collective, *((json_path or output_file, csv_path, plot_path) if is_reporter() else ()))
     sizes = _sizes(minbytes, maxbytes, stepbytes, stepfactor)
     options.require_algorithm(algorithm, collective)
     if blocking and cudagraph:
-        raise ValueError("-z 1 waits after each iteration, which a graph cannot; drop -G")
-    arrays: Arrays = "shared" if shared or algorithm == "direct" else "ordinary"
+        raise ValueError(f"-z {blocking} waits after each iteration, which a graph cannot; drop -G")
+    if local_register == 1:
+        raise ValueError("nccl-tests' -R 1 is not supported; -R 2 times arrays from comm.empty")
+    for name in ("NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK"):
+        if os.environ.get(name, "").upper() not in ("", "0", "0X0", "AND 0X0"):  # these make one group
+            raise ValueError(f"{name} is not supported; unset it, and start a job for each group")
+    ranks = options.ranks_from_nccl_tests(ranks, ngpus, nthreads)
+    arrays: Arrays = "shared" if shared or local_register or algorithm == "direct" else "ordinary"
 
     jobs: list[Job] = []
     plans = []
@@ -89,12 +117,15 @@ def command(
             blocking=bool(blocking),
             checks=check,
             average=_AVERAGES[average],  # type: ignore[arg-type]
-            percentiles=percentiles,
+            percentiles=percentiles or bool(per_iter_timing),
         )
         size = options.resolve_ranks(ranks, where)
         cases = _cases(collective, size, sizes, datatype, op, root, on_gpu=where != "cpu")
         points = [(method, _trials(case, arrays, algorithm, peers)) for case in cases]
-        jobs.append(options.make_job(measure_points, (points, run_cycles), size, where, peers))
+        job = options.make_job(measure_points, (points, run_cycles), size, where, peers)
+        if timeout:
+            job = dataclasses.replace(job, environment={**job.environment, "ALLSUM_TIMEOUT": str(timeout)})
+        jobs.append(job)
         plans.append((method, len(points)))
 
     methods = (method for method, _ in plans)
@@ -126,6 +157,8 @@ def _sizes(minbytes: str, maxbytes: str | None, stepbytes: str | None, factor: i
     last = max(first, 64 << 20) if maxbytes is None else options.parse_size(maxbytes, "-e")
     if last < first:
         raise ValueError(f"-e is {last} bytes; expected at least -b, which is {first}")
+    if factor == 1:  # nccl-tests' way to ask for steps
+        factor, stepbytes = None, stepbytes or "1M"
     if stepbytes is None:
         powers = (max(first, 1) * (factor or 4) ** power for power in itertools.count())
         return list(itertools.takewhile(lambda size: size <= last, powers))

@@ -65,7 +65,7 @@ def is_reporter() -> bool:
 
 def run_jobs(jobs: Sequence[Job]) -> Generator[Any, None, None]:
     """The results of each job in turn. Jobs start up and compile side by side, and measure alone."""
-    if launcher_ranks():
+    if all(job.ranks == launcher_ranks() for job in jobs):
         for job in jobs:
             os.environ.update(job.environment)
             with init(device=job.device) as comm:
