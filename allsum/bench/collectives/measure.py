@@ -3,14 +3,15 @@
 import itertools
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from allsum.bench.collectives.cases import PERCENTILES, Measurement, Method, Trial
+from allsum.bench.collectives.cases import PERCENTILES, Case, Measurement, Method, Trial
 from allsum.bench.collectives.libraries import LIBRARIES, Allsum, Call, Library, Nccl
 from allsum.bench.collectives.patterns import GpuPatterns, HostPatterns
 from allsum.bench.ranks.bench_ranks import BenchRanks
@@ -57,7 +58,7 @@ def measure_points(
     yield harness.describe()
     for _ in range(cycles) if cycles else itertools.count():
         for method, trials in points:
-            yield [harness.measure(trial, method) for trial in trials]
+            yield harness.compare(trials, method)
     harness.close()
 
 
@@ -108,7 +109,21 @@ class Harness:
             machine["nccl_settings"] = {name: text for name, text in os.environ.items() if name.startswith("NCCL_")}
         return Setup(bench_ranks.size, placement, machine, peers, rate)
 
-    def measure(self, trial: Trial, method: Method) -> Measurement:
+    def compare(self, trials: Sequence[Trial], method: Method) -> list[Measurement]:
+        """On the host, the libraries take turns at a call, since the first to run finds the cores and caches cold."""
+        alike: dict[tuple[Case, bool], list[Trial]] = defaultdict(list)
+        for trial in trials if self.bench_ranks.gpu is None else ():
+            if self._libraries[trial.library].supports(trial):
+                alike[trial.case, trial.in_place].append(trial)
+        runs: dict[Trial, list[float]] = defaultdict(list)
+        for rivals in (rivals for rivals in alike.values() if len(rivals) > 1):
+            for trial in rivals:
+                self._load(trial)
+            for trial in rivals * (method.repeats - 1):  # `measure` makes the last run, and checks its result
+                runs[trial] += self._time(self._libraries[trial.library], self._bind(trial), method, trial.case, 1)
+        return [self.measure(trial, method, runs[trial]) for trial in trials]
+
+    def measure(self, trial: Trial, method: Method, earlier_runs: Sequence[float] = ()) -> Measurement:
         library = self._libraries[trial.library]
         if not library.supports(trial):
             return Measurement(trial, None, None, None)
@@ -122,14 +137,15 @@ class Harness:
 
         seconds, samples = None, []
         if method.repeats:
-            iterations = method.iterations or self._fitting_iterations(trial.case.nbytes)
             self._load(trial)
             for _ in range(max(method.warmup, not method.checks)):  # a first call cannot be captured
                 self._call_once(library, call)
             start = self._load(trial)
-            seconds = statistics.median(self._time(library, call, method, iterations, method.repeats))
+            runs = self._time(library, call, method, trial.case, method.repeats - len(earlier_runs))
+            seconds = statistics.median([*earlier_runs, *runs])
             if method.percentiles:
-                samples = self._time(library, call, method, 1, iterations * method.repeats)
+                calls = self._iterations(method, trial.case) * method.repeats
+                samples = self._time(library, call, replace(method, iterations=1), trial.case, calls)
             if method.checks and not trial.in_place:  # in place, each timed call consumed the result before it
                 self._compare(trial, start)
         self._synchronize()
@@ -164,12 +180,14 @@ class Harness:
             return library.algorithm(trial, *self._operands(trial))
         return None
 
-    def _fitting_iterations(self, nbytes: int) -> int:
+    def _iterations(self, method: Method, case: Case) -> int:
+        if method.iterations:
+            return method.iterations
         if self.bench_ranks.gpu is None:
-            return min(max((32 << 20) // max(nbytes, 1), 2), 200)
+            return min(max((32 << 20) // max(case.nbytes, 1), 2), 200)
         if len(self._gpus) < self.bench_ranks.size and not self.bench_ranks.threads:
             return 2  # processes take turns on a GPU, and each call costs milliseconds
-        return 200 if nbytes <= 1 << 20 else 20
+        return 200 if case.nbytes <= 1 << 20 else 20
 
     def _operands(self, trial: Trial) -> tuple[Array, Array]:
         case, itemsize = trial.case, NUMBERS[trial.case.dtype].itemsize
@@ -221,8 +239,9 @@ class Harness:
         else:
             call()
 
-    def _time(self, library: Library, call: Call, method: Method, iterations: int, repeats: int) -> list[float]:
+    def _time(self, library: Library, call: Call, method: Method, case: Case, repeats: int) -> list[float]:
         """The time of one call on this rank, in each of `repeats` runs."""
+        iterations = self._iterations(method, case)
 
         def on_gpu(lanes: list[Lane]) -> list[list[float]]:
             streams, iteration = [stream for _, stream in lanes], _iteration(library, lanes, method.aggregate)
