@@ -1,4 +1,4 @@
-"""What only host arrays have: steps found by NumPy's headers, and peers that read each other's memory."""
+"""What only host arrays have: plans found by NumPy's headers, and peers that read each other's memory."""
 
 import numpy as np
 import pytest
@@ -42,6 +42,14 @@ def test_large_moves_with_and_without_reading_peers(cpu_world, ranks, allowed):
             check_collective(comm, name, SHARE)
 
     cpu_world.run(check, ranks)
+
+
+def test_a_move_beyond_the_caches_at_any_alignment(cpu_world):
+    def check(comm):
+        for offset in (0, 5):
+            check_collective(comm, "all_gather", (8 << 20) + 7, "uint8", offset=offset)
+
+    cpu_world.run(check, 2)
 
 
 def test_one_strided_rank_sends_all_through_the_workspace(cpu_world):

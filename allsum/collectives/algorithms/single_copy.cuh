@@ -37,7 +37,7 @@ template <class Fallback> struct SingleCopyMove : Algorithm {
     }
     group.arrive();
     const char* own = call.input.data + call.sends[rank].offset;
-    if (own != target(rank) && call.sends[rank].bytes) __builtin_memcpy(target(rank), own, call.receives[rank].bytes);
+    if (own != target(rank) && call.sends[rank].bytes) copy_bytes(target(rank), own, call.receives[rank].bytes);
     return group.await_readers();
   }
 

@@ -40,6 +40,24 @@ template <class V> struct __attribute__((packed, may_alias)) Unaligned {
 template <class V, Use> DEVICE V load(const char* address) { return reinterpret_cast<const Unaligned<V>*>(address)->value; }
 template <Use, class V> DEVICE void store(char* address, V value) { reinterpret_cast<Unaligned<V>*>(address)->value = value; }
 
+// A copy beyond the size of the caches would only evict what they hold, and would read each line before writing it.
+// So its stores go straight to memory.
+inline void copy_bytes(char* target, const char* source, uint64 bytes) {
+  uint64 at = 0;
+#ifdef __x86_64__
+  constexpr uint64 kBeyondCachesBytes = 8 << 20;
+  using Pair = long long __attribute__((vector_size(16)));
+  if (bytes >= kBeyondCachesBytes) {
+    __builtin_memcpy(target, source, at = -bit_cast<uint64>(target) % sizeof(Line));
+    for (; at + sizeof(Pair) <= bytes; at += sizeof(Pair)) {
+      asm volatile("movntdq %1, %0" : "=m"(*reinterpret_cast<Pair*>(target + at)) : "x"(load<Pair, Use::kOnce>(source + at)));
+    }
+    asm volatile("sfence" ::: "memory");
+  }
+#endif
+  __builtin_memcpy(target + at, source + at, bytes - at);
+}
+
 DEVICE uint64 load_acquire(const uint64* address) { return __atomic_load_n(address, __ATOMIC_ACQUIRE); }
 DEVICE void store_release(uint64* address, uint64 value) { __atomic_store_n(address, value, __ATOMIC_RELEASE); }
 DEVICE uint64 load_relaxed(const uint64* address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }
