@@ -20,7 +20,7 @@ from allsum.runtime.arrays import to_device
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import rank_input, reference_all_reduce, verify_all_reduce_sum
 
-Lane = tuple[Call, Call, int]  # one rank's collective, what follows it, and its stream
+RankCall = tuple[Call, Call, int]  # one rank's collective, what follows it, and its stream
 
 _DTYPE = "bfloat16"
 _CALLS, _REPEATS = 100, 5
@@ -36,22 +36,22 @@ _COLUMNS = {
 }
 
 
-def _seconds(library: Library, calls: int, lanes: list[Lane]) -> list[float]:
+def _seconds(library: Library, calls: int, ranks: list[RankCall]) -> list[float]:
     """Each rank's time for a call, in a graph of many. A single call is made eagerly, and loads what it needs."""
 
     def run() -> None:
         for _ in range(calls):
             with library.group():
-                for collective, _, _ in lanes:
+                for collective, _, _ in ranks:
                     collective()
-            for _, norm, _ in lanes:
+            for _, norm, _ in ranks:
                 norm()
 
-    streams = [stream for _, _, stream in lanes]
+    streams = [stream for _, _, stream in ranks]
     if calls == 1:
         run()
         wait_for(streams)
-        return [0.0] * len(lanes)
+        return [0.0] * len(ranks)
     with Graphs(run, streams) as graphs:
         return [statistics.median(samples) / calls for samples in time_streams(graphs.replay, streams, _REPEATS)]
 

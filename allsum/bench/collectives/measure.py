@@ -23,7 +23,7 @@ from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import NUMBERS
 
 Point = tuple[Method, Sequence[Trial]]  # trials that are measured back to back, and reported together
-Lane = tuple[Call, int]  # one rank's call and its stream
+RankCall = tuple[Call, int]  # one rank's call and its stream
 
 _AVERAGES: dict[str, Callable[[Sequence[float]], float]] = {
     "first": lambda values: values[0],
@@ -229,10 +229,10 @@ class Harness:
         self.bench_ranks.comm.synchronize()
 
     def _call_once(self, library: Library, call: Call) -> None:
-        def issue(lanes: list[Lane]) -> list[None]:
-            _iteration(library, lanes, 1)()
-            wait_for([stream for _, stream in lanes])
-            return [None] * len(lanes)
+        def issue(ranks: list[RankCall]) -> list[None]:
+            _iteration(library, ranks, 1)()
+            wait_for([stream for _, stream in ranks])
+            return [None] * len(ranks)
 
         if isinstance(library, Nccl):  # ranks in one process must be called in one group
             self.bench_ranks.together(issue, (call, self._patterns.stream.ptr))
@@ -243,8 +243,8 @@ class Harness:
         """The time of one call on this rank, in each of `repeats` runs."""
         iterations = self._iterations(method, case)
 
-        def on_gpu(lanes: list[Lane]) -> list[list[float]]:
-            streams, iteration = [stream for _, stream in lanes], _iteration(library, lanes, method.aggregate)
+        def on_gpu(ranks: list[RankCall]) -> list[list[float]]:
+            streams, iteration = [stream for _, stream in ranks], _iteration(library, ranks, method.aggregate)
 
             def run() -> None:
                 for _ in range(iterations):
@@ -261,9 +261,9 @@ class Harness:
         self.bench_ranks.barrier()
         if self.bench_ranks.gpu is None:
             return time_on_host(call, calls=iterations * method.aggregate, repeats=repeats)
-        lane = (call, self._patterns.stream.ptr)
+        own = (call, self._patterns.stream.ptr)
         totals = (
-            self.bench_ranks.together(on_gpu, lane) if method.graph or isinstance(library, Nccl) else on_gpu([lane])[0]
+            self.bench_ranks.together(on_gpu, own) if method.graph or isinstance(library, Nccl) else on_gpu([own])[0]
         )
         return [total / (iterations * method.aggregate) for total in totals]
 
@@ -273,8 +273,8 @@ def _owner(trial: Trial) -> str:
     return trial.library if trial.arrays == "shared" else "ordinary"
 
 
-def _iteration(library: Library, lanes: list[Lane], aggregate: int) -> Call:
-    calls = [call for call, _ in lanes] * aggregate
+def _iteration(library: Library, ranks: list[RankCall], aggregate: int) -> Call:
+    calls = [call for call, _ in ranks] * aggregate
 
     def iteration() -> None:
         with library.group():
