@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from allsum.launch.gpus import Gpu
 
-BINDINGS = ("none", "hwthread", "core", "l3cache", "numa", "socket", "package")
+UNITS = ("hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "socket", "package")
+BINDINGS = ("none", *UNITS)
+EXCLUSIVE = "exclusive"  # torchrun's binding to an equal share of the cores near the GPU
 
 Cpus = frozenset[int]
 
@@ -15,6 +17,14 @@ class Seat(NamedTuple):
     gpu: Gpu | None
     cpus: Cpus
     threads: int
+
+
+class CpuMap(NamedTuple):
+    """Ranks with no GPU to be near go round the units of one kind, `ranks_per_unit` at a time."""
+
+    unit: str | None = None
+    ranks_per_unit: int = 1
+    width: int = 1  # how many units of the binding each rank gets
 
 
 class Topology(NamedTuple):
@@ -41,8 +51,10 @@ class Topology(NamedTuple):
     def _siblings(self, kind: str, cpu: int) -> str:
         folder = f"devices/system/cpu/cpu{cpu}"
         match kind:
-            case "core":
+            case "core" | "l1cache":
                 return self._read(f"{folder}/topology/thread_siblings_list")
+            case "l2cache":
+                return self._read(f"{folder}/cache/index2/shared_cpu_list") or self._siblings("core", cpu)
             case "l3cache":
                 return self._read(f"{folder}/cache/index3/shared_cpu_list") or self._siblings("socket", cpu)
             case "numa":
@@ -65,7 +77,9 @@ def this_machine() -> Topology:
     return Topology(frozenset(os.sched_getaffinity(0)))
 
 
-def seat_ranks(ranks: int, gpus: Sequence[Gpu], bind_to: str | None, topology: Topology) -> list[Seat]:
+def seat_ranks(
+    ranks: int, gpus: Sequence[Gpu], bind_to: str | None, topology: Topology, cpu_map: CpuMap | None = None
+) -> list[Seat]:
     """A seat for each local rank.
 
     By default a rank may use every CPU near its GPU, which leaves room for its data loaders. `bind_to` narrows that
@@ -74,16 +88,27 @@ def seat_ranks(ranks: int, gpus: Sequence[Gpu], bind_to: str | None, topology: T
     # The same choice as `init(device="auto")`.
     own_gpus = [gpus[rank % len(gpus)] if gpus else None for rank in range(ranks)]
     near = [topology.allowed & gpu.near_cpus if gpu and bind_to != "none" else frozenset() for gpu in own_gpus]
-    masks = [cpus or topology.allowed for cpus in near]
+    cpu_map = cpu_map or CpuMap()
+    homes = topology.units(cpu_map.unit, topology.allowed) if cpu_map.unit and bind_to != "none" else [topology.allowed]
+    masks = [cpus or homes[rank // cpu_map.ranks_per_unit % len(homes)] for rank, cpus in enumerate(near)]
     if bind_to not in (None, "none"):
-        units = topology.units(bind_to, topology.allowed)
-        users = dict.fromkeys(units, 0)
-        for rank, mask in enumerate(masks):
-            masks[rank] = min((unit for unit in units if unit & mask), key=users.__getitem__)
-            users[masks[rank]] += 1
+        masks = _narrow(masks, topology, bind_to, cpu_map.width)
     quota = topology.quota() // ranks
     threads = {mask: min(len(topology.units("core", mask)) // masks.count(mask), quota) for mask in set(masks)}
     return [Seat(gpu, mask, max(1, threads[mask])) for gpu, mask in zip(own_gpus, masks, strict=True)]
+
+
+def _narrow(masks: list[Cpus], topology: Topology, bind_to: str, width: int) -> list[Cpus]:
+    """For each mask in turn, the least used of the units that it touches."""
+    users = dict.fromkeys(topology.units("core" if bind_to == EXCLUSIVE else bind_to, topology.allowed), 0)
+    narrowed = []
+    for mask in masks:
+        units = sorted((unit for unit in users if unit & mask), key=users.__getitem__)
+        taken = units[: max(1, len(units) // masks.count(mask)) if bind_to == EXCLUSIVE else width]
+        for unit in taken:
+            users[unit] += 1
+        narrowed.append(frozenset().union(*taken))
+    return narrowed
 
 
 def parse_cpu_list(text: str) -> Cpus:

@@ -71,8 +71,13 @@ def select_hosts(hostfile: Sequence[Host], wanted: Sequence[Host]) -> list[Host]
     return [known[host.key] if host.slots is None else known[host.key]._replace(slots=host.slots) for host in wanted]
 
 
-def deal_ranks(hosts: Sequence[Host], ranks: int | None, per_host: int | None, oversubscribe: bool) -> list[int]:
-    """How many ranks each host gets. Slots fill in order, then the rest go round the hosts that can take more."""
+def deal_ranks(
+    hosts: Sequence[Host], ranks: int | None, per_host: int | None, oversubscribe: bool, by_node: bool = False
+) -> list[int]:
+    """How many ranks each host gets.
+
+    Slots fill in order, or with `by_node` one of each host in turn. The rest go round the hosts that can take more.
+    """
 
     def limit(host: Host) -> float:
         if host.slots is not None and not oversubscribe:
@@ -97,13 +102,13 @@ def deal_ranks(hosts: Sequence[Host], ranks: int | None, per_host: int | None, o
         raise refuse(f"{left} ranks were asked for", slots, "the hosts have")
     counts = []
     for share in shares:
-        counts.append(min(share, left))
+        counts.append(0 if by_node else min(share, left))
         left -= counts[-1]
-    while left:
-        for index, host in enumerate(hosts):
-            if left and counts[index] < limit(host):
+    for limits in (shares, list(map(limit, hosts))):
+        while left and (open_hosts := [index for index, most in enumerate(limits) if counts[index] < most][:left]):
+            for index in open_hosts:
                 counts[index] += 1
-                left -= 1
+            left -= len(open_hosts)
     require_within_limits(max(counts), machines=1)
     return counts
 

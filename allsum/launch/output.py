@@ -8,10 +8,9 @@ import termios
 import time
 
 from allsum.launch.console import PENDING_BYTES, Console, Source
+from allsum.launch.logs import STDERR, STDOUT, Route
 from allsum.launch.writer import Writer
 
-STDOUT, STDERR = 1, 2
-_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 # Enough for the end of a traceback, with the C++ frames that PyTorch appends.
 _TAIL_BYTES = 1 << 15
 # The most that a pipe can be made to hold. A rank's last words are read whatever the backlog, but not without end.
@@ -20,30 +19,30 @@ _LAUNCHER = -1
 
 
 class Stream(Source):
-    def __init__(self, rank: int, descriptor: int, tag: bytes, reader: int, log: int | None) -> None:
-        super().__init__(rank, descriptor, tag)
+    def __init__(self, rank: int, descriptor: int, route: Route, reader: int, log: int | None) -> None:
+        super().__init__(rank, descriptor, route.tag)
+        self.is_shown = route.is_shown
         self.reader = reader
         self.log = log
         self.tail = b""
 
 
 class Output:
-    def __init__(self, tag_output: bool) -> None:
+    def __init__(self) -> None:
         self.writer = Writer()
-        self._tag_output = tag_output
         self._was_full = False
         self._streams: dict[tuple[int, int], Stream] = {}
         self._consoles = {STDOUT: Console(self.writer.write)}
         shared = os.path.sameopenfile(STDOUT, STDERR)
         self._consoles[STDERR] = self._consoles[STDOUT] if shared else Console(self.writer.write)
 
-    def connect(self, rank: int, descriptor: int, log_folder: str | None) -> int:
+    def connect(self, rank: int, descriptor: int, route: Route) -> int:
         """A descriptor for the rank to write to: a terminal if ours is one, so that it buffers and draws the same."""
         log = None
-        if log_folder:
-            os.makedirs(log_folder, exist_ok=True)
-            log = os.open(os.path.join(log_folder, f"{_NAMES[descriptor]}.log"), os.O_WRONLY | os.O_CREAT, 0o666)
-        if os.isatty(descriptor):
+        if route.file:
+            os.makedirs(os.path.dirname(route.file), exist_ok=True)
+            log = os.open(route.file, os.O_WRONLY | os.O_CREAT, 0o666)
+        if route.is_shown and os.isatty(descriptor):
             reader, ranks_end = os.openpty()
             modes = termios.tcgetattr(ranks_end)
             modes[1] &= ~termios.OPOST  # the real terminal translates newlines
@@ -52,8 +51,7 @@ class Output:
         else:
             reader, ranks_end = os.pipe()
         os.set_blocking(reader, False)
-        tag = f"[1,{rank}]<{_NAMES[descriptor]}>:".encode() if self._tag_output else b""  # Open MPI's form
-        self._streams[rank, descriptor] = Stream(rank, descriptor, tag, reader, log)
+        self._streams[rank, descriptor] = Stream(rank, descriptor, route, reader, log)
         return ranks_end
 
     def resize_terminals(self) -> None:
@@ -80,7 +78,8 @@ class Output:
         if not data:
             self._end(stream)
             return 0
-        self._consoles[stream.descriptor].add(stream, data, time.monotonic())
+        if stream.is_shown:
+            self._consoles[stream.descriptor].add(stream, data, time.monotonic())
         if stream.descriptor == STDERR:
             stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
         if stream.log is not None:
@@ -100,7 +99,7 @@ class Output:
 
     def last_words(self, rank: int) -> str:
         """The end of what a rank that has exited wrote to standard error."""
-        for descriptor in _NAMES:
+        for descriptor in (STDOUT, STDERR):
             self._drain(self._streams[rank, descriptor])
         return self._streams[rank, STDERR].tail.decode(errors="replace")
 

@@ -5,28 +5,34 @@ import importlib.util
 import os
 import sys
 
-from allsum.launch.flags import Options
+from allsum.launch.options import Options
 
 
 def find_command(options: Options, directory: str, check: bool) -> list[str]:
     """With `check`, a program that is missing here is refused before any rank starts."""
     if not options.program:
         raise ValueError("no program to run; try `allsum run -n 2 script.py`")
+    if options.run_path:  # as in torchrun, it overrides both
+        options = options._replace(module=False, no_python=False)
     if options.module and options.no_python:
         raise ValueError("-m runs a Python module, so it cannot go with --no-python")
     name, *arguments = options.program
     environment = os.environ | dict(options.exports)
-    python = [sys.executable]
+    python = [os.environ.get("PYTHON_EXEC") or sys.executable]  # torchrun's variable
     if options.mpi and importlib.util.find_spec("mpi4py"):
         # Otherwise a rank that raises waits in MPI_Finalize for ranks that wait for it.
         python += ["-m", "mpi4py"]
 
     if options.module:
-        if check and not _has_module(name, directory, environment.get("PYTHONPATH", "")):
+        if (
+            check
+            and python[0] == sys.executable
+            and not _has_module(name, directory, environment.get("PYTHONPATH", ""))
+        ):
             raise ValueError(f"no module named {name!r}")
         return [*python, "-m", name, *arguments]
-    if name.endswith((".py", ".pyc", ".pyz")) and not options.no_python:
-        if check and not os.path.isfile(os.path.join(directory, name)):
+    if options.run_path or (name.endswith((".py", ".pyc", ".pyz")) and not options.no_python):
+        if check and not (os.path.exists if options.run_path else os.path.isfile)(os.path.join(directory, name)):
             raise ValueError(f"{name}: no such script in {directory}")
         return [*python, name, *arguments]
     return [_find_executable(name, directory, os.get_exec_path(environment)) if check else name, *arguments]

@@ -23,8 +23,9 @@ from allsum.launch.guardian import (
     signal_on_parent_death,
 )
 from allsum.launch.job import Job, free_port, rank_environment
+from allsum.launch.logs import STDERR, STDOUT
 from allsum.launch.mailbox import Mailbox
-from allsum.launch.output import STDERR, STDOUT, Output
+from allsum.launch.output import Output
 
 TIMEOUT_STATUS = 124  # as timeout(1)
 
@@ -32,6 +33,8 @@ TIMEOUT_STATUS = 124  # as timeout(1)
 # then unwinds and runs its exit handlers, and whoever pressed it can press again.
 SHUTDOWN_SECONDS = 1.0
 INTERRUPT_SECONDS = 3.0
+# Schedulers send the signals of --signals-to-handle as a warning, so that ranks can save a checkpoint. As torchrun.
+WARNING_SECONDS = 30.0
 # A rank that raises closes its connections before it prints why, so its peers can be the first to exit. Stopping it
 # at once would lose the one traceback that matters.
 CAUSE_SECONDS = 2.0
@@ -48,6 +51,7 @@ def run_job(job: Job, seats: Mapping[int, Seat]) -> int:
         timeout = Countdown(job.timeout_seconds) if job.timeout_seconds else None
         number = 0
         try:
+            job.logs.create_folder()
             while (status := Attempt(job, number, timeout, signals, lifeline).run(seats)) is None:
                 number += 1
         except OSError as error:
@@ -66,7 +70,7 @@ class Attempt:
         self._number = number
         self._signals = signals
         self._lifeline: int | None = lifeline
-        self._output = Output(job.tag_output)
+        self._output = Output()
         # Under mpirun each rank has a supervisor of its own, which knows nothing of the others.
         self._mailbox = None if job.under_mpirun else Mailbox(job.name_of(number))
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid: the rank and its process
@@ -77,6 +81,7 @@ class Attempt:
         self._stopping = False
         self._timeout = timeout
         self._stop_at = self._kill_at = math.inf
+        self._seconds_to_kill = math.inf  # in place of `_kill_at` while the job is suspended
 
     def run(self, seats: Mapping[int, Seat]) -> int | None:
         """The exit status, or `None` if the ranks should start again."""
@@ -114,13 +119,15 @@ class Attempt:
             signal_on_parent_death(signal.SIGKILL)  # for when both of the launcher's processes are killed at once
 
         job, rank = self._job, self._job.rank_of(local_rank)
-        logs = job.log_folder and os.path.join(job.log_folder, f"attempt_{self._number}", str(rank))
-        stdout, stderr = (self._output.connect(rank, descriptor, logs) for descriptor in (STDOUT, STDERR))
+        stdout, stderr = (
+            self._output.connect(rank, descriptor, job.logs.route(descriptor, self._number, rank, local_rank, job.role))
+            for descriptor in (STDOUT, STDERR)
+        )
         process = subprocess.Popen(
             job.command,
             cwd=job.directory,
             env=rank_environment(job, local_rank, seat, self._number, master_port),
-            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdin=None if rank == 0 and job.reads_input else subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
             close_fds=False,  # ours close themselves; MPICH's socket and a shell's <(...) must reach the rank
@@ -160,7 +167,7 @@ class Attempt:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGCHLD:
             self._collect()
-        elif number in ENDING_SIGNALS:
+        elif number in ENDING_SIGNALS or number in self._job.stop_signals:
             now = time.monotonic()
             if self._signalled_at is None:
                 self._signalled_at = now
@@ -176,9 +183,22 @@ class Attempt:
         else:
             if number == signal.SIGWINCH:
                 self._output.resize_terminals()
-            elif self._timeout:
-                self._timeout.paused = number == signal.SIGTSTP
+            else:
+                self._suspend_clocks(number == signal.SIGTSTP)
             self._send(signal.SIGSTOP if number == signal.SIGTSTP else number)
+
+    def _suspend_clocks(self, suspended: bool) -> None:
+        if self._timeout:
+            self._timeout.paused = suspended
+        if (
+            suspended and self._kill_at < math.inf
+        ):  # ranks that are saving a checkpoint keep the time that they have left
+            self._seconds_to_kill, self._kill_at = self._kill_at - time.monotonic(), math.inf
+        elif not suspended and self._seconds_to_kill < math.inf:
+            self._seconds_to_kill, self._kill_at = (
+                math.inf,
+                min(self._kill_at, time.monotonic() + self._seconds_to_kill),
+            )
 
     def _on_front_death(self) -> None:
         self._lifeline = None
@@ -247,7 +267,9 @@ class Attempt:
             return
         self._stopping = True
         seconds = self._job.shutdown_seconds
-        if seconds is None:
+        if seconds is None and number in self._job.stop_signals:
+            seconds = WARNING_SECONDS
+        elif seconds is None:
             seconds = INTERRUPT_SECONDS if number == signal.SIGINT else SHUTDOWN_SECONDS
         self._kill_at = time.monotonic() + seconds
         self._send(number)

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from allsum import settings
 from allsum.launch.binding import Topology, format_cpu_list, parse_cpu_list, seat_ranks
+from allsum.launch.flags import parse_options
 from allsum.launch.gpus import Gpu
+from allsum.launch.layout import plan_binding
 from tests.launch.helpers import DEADLINE_SECONDS, allsum_run, output_lines, write_script
 
 SOCKETS = ("0-3,8-11", "4-7,12-15")  # CPU n + 8 is the second thread of core n
@@ -59,6 +61,26 @@ def test_unbound_ranks_split_all_cores(machine, gpus, bind_to):
 )
 def test_bind_to_gives_each_rank_one_unit_near_its_gpu(machine, bind_to, expected):
     assert seats(3, GPUS, bind_to, machine) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected"),
+    [
+        ("--map-by slot", [], ["0-15"] * 3),
+        ("--map-by core", [], ["0,8", "1,9", "2,10"]),
+        ("--map-by socket", [], [SOCKETS[0], SOCKETS[1], SOCKETS[0]]),
+        ("--map-by socket --bind-to core", [], ["0,8", "4,12", "1,9"]),
+        ("--map-by socket --bind-to none", [], ["0-15"] * 3),
+        ("--map-by ppr:2:socket:PE=2", [], ["0-1,8-9", "2-3,10-11", "4-5,12-13"]),
+        ("--map-by core:PE=2", [], ["0-1,8-9", "2-3,10-11", "4-5,12-13"]),
+        ("--map-by slot:PE=3:HWTCPUS", [], ["0-2", "3-5", "6-8"]),
+        ("--map-by socket", GPUS, [SOCKETS[0], SOCKETS[0], SOCKETS[1]]),
+        ("--numa-binding exclusive", GPUS, ["0-1,8-9", "2-3,10-11", SOCKETS[1]]),
+    ],
+)
+def test_map_by_spreads_ranks_unless_their_gpu_says_where(machine, flags, gpus, expected):
+    bind_to, cpu_map = plan_binding(parse_options(flags.split()))
+    assert [format_cpu_list(seat.cpus) for seat in seat_ranks(3, gpus, bind_to, machine, cpu_map)] == expected
 
 
 def test_ranks_never_leave_the_cpus_that_the_launcher_was_given(machine):

@@ -36,6 +36,19 @@ def test_mpi_ranks_are_one_world_and_have_torchruns_variables(mpi):
     assert output_lines(result) == ["[1,0]<stdout>:0 0 3 typed", "[1,1]<stdout>:1 1 3 ", "[1,2]<stdout>:2 2 3 "]
 
 
+def test_an_mpis_own_flags_reach_its_mpirun_and_the_others_are_refused(mpi):
+    own, other = ["--mca", "coll_base_verbose", "-1", "--timestamp-output"], ["-prepend-pattern", "<%r>"]
+    expected = r".*\d\d:\d\d.*\[default0\]:2 -1"
+    if mpi == "mpich":
+        own, other, expected = other, own, r"<0>\[default0\]:2"
+    show = ["sh", "-c", "echo $OMPI_COMM_WORLD_SIZE$PMI_SIZE $OMPI_MCA_coll_base_verbose"]
+    (line,) = output_lines(allsum_run("-n", 2, *own, "--tee=1", "--log-dir=.", "--local-ranks-filter=0", *show))
+    assert re.fullmatch(expected, line)
+    result = allsum_run(*other, "touch", "started")
+    assert result.stderr.startswith(f"allsum run: {other[0]} is a flag of ")
+    assert not Path("started").exists()
+
+
 def test_an_mpi_rank_that_raises_ends_the_job(mpi):
     script = write_script("""
         from mpi4py import MPI
@@ -170,3 +183,16 @@ def test_hosts_get_their_ranks_in_order_and_no_argument_meets_a_shell(loopback_h
     ]
     assert not list(Path().rglob("injected"))
     assert re.search("(ada@|-l ada )127.0.0.2", Path("ssh.log").read_text())
+
+
+def test_map_by_node_numbers_ranks_round_the_hosts(mpi, loopback_hosts):
+    flags = ["-H", "127.0.0.2:1,localhost:3,127.0.0.3:2", "--map-by", "node", "--allow-run-as-root"]
+    show = ["sh", "-c", "echo $RANK $OMPI_COMM_WORLD_RANK$PMI_RANK ${PRETEND_HOST:-here} $LOCAL_RANK"]
+    places = ["127.0.0.2 0", "here 0", "127.0.0.3 0", "here 1", "127.0.0.3 1", "here 2"]
+    if mpi == "mpich":
+        result = allsum_run(*flags, *show)
+        assert (result.stdout, result.stderr.endswith("add --rank-by slot\n")) == ("", True)
+        flags = ["-n", "5", "-hosts", "127.0.0.2,localhost,127.0.0.3"]
+        places[3:] = ["127.0.0.2 1", "here 1"]
+    result = run([*loopback_hosts, *ALLSUM_RUN, *flags, *show])
+    assert output_lines(result) == [f"{rank} {rank} {place}" for rank, place in enumerate(places)]

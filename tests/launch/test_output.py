@@ -1,5 +1,6 @@
 """Output and input of real ranks, through pipes and files."""
 
+import json
 import os
 import random
 import signal
@@ -126,3 +127,44 @@ def test_each_run_gets_its_own_log_folder_and_still_prints():
         assert output_lines(result) == ["0", "1"]
     assert [file.read_text() for file in Path().glob("logs/job_*/attempt_0/1/stdout.log")] == ["1\n"] * 2
     assert [file.read_text() for file in Path().glob("logs/job_*/attempt_0/*/stderr.log")] == ["oh\n"] * 4
+
+
+@pytest.mark.parametrize(
+    ("tee", "redirects", "shown"), [("3", "0", "0"), ("0", "3", ""), ("0:1,2:2", "0:3,1:1", ""), ("1", "2:2", "1,2,9")]
+)
+def test_streams_go_where_the_real_torchrun_sends_them(tee, redirects, shown):
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+
+    specs = DefaultLogsSpecs("theirs", Std.from_str(redirects), Std.from_str(tee), set(json.loads(f"[{shown}]")))
+    theirs = specs.reify({rank: {} for rank in range(3)})
+    flags = ["--tee", tee, "--redirects", redirects, "--local-ranks-filter", shown, "--role=trainer", "--log-dir=ours"]
+    result = allsum_run("-n", 3, *flags, "sh", "-c", "echo stdout$RANK; echo stderr$RANK >&2")
+    for name in ("stdout", "stderr"):
+        files, teed = getattr(theirs, f"{name}s"), getattr(theirs, f"tee_{name}s")
+        lines = [f"[trainer{rank}]:{name}{rank}" for rank in teed] + [
+            f"{name}{rank}" for rank in files if not files[rank]
+        ]
+        assert sorted(getattr(result, name).splitlines()) == sorted(lines)
+        saved = {file.parent.name: file.read_text() for file in Path().glob(f"ours/*/attempt_0/*/{name}.log")}
+        assert saved == {str(rank): f"{name}{rank}\n" for rank, file in files.items() if file.endswith(".log")}
+
+
+def test_a_hidden_rank_that_fails_is_still_quoted_and_its_log_can_be_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    result = allsum_run("-n", 2, "--tee=3", "--local-ranks-filter=0", write_script("rank and sys.exit('no data')"))
+    (log,) = tmp_path.glob("torchelastic_*/*/attempt_0/1/stderr.log")
+    assert (result.returncode, log.read_text(), log.parents[3].stat().st_mode & 0o777) == (1, "no data\n", 0o700)
+    assert result.stderr.splitlines() == [
+        f"allsum run: the output that is not shown is saved under {log.parents[2]}",
+        "allsum run: rank 1 exited with code 1. Its standard error ended with:",
+        "    no data",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [("-l", "[2] a"), ("-t 1 --log-dir=logs --role=$r", "$r 2 0>a"), ("-r 3 --log-dir=/dev/null", "a")],
+)
+def test_other_tags(monkeypatch, flags, line):
+    monkeypatch.setenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "${role_name} ${rank} ${local_rank}>")
+    assert output_lines(allsum_run("--nnodes=3", "--node-rank=2", *flags.split(), "echo", "a")) == [line]

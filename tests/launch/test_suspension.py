@@ -73,6 +73,23 @@ def test_the_launchers_timeout_does_not_count_it(start):
     assert output_of(launcher) == "done\n"
 
 
+def test_ranks_that_were_warned_by_a_signal_keep_their_time_to_stop(start):
+    script = write_script("""
+        signal.signal(signal.SIGUSR1, lambda *_: mark("warned"))
+        mark("ready")
+        wait_for("warned", "resumed")
+        print("saved")
+    """)
+    launcher = start("--signals-to-handle=SIGTERM,SIGUSR1", "--shutdown-timeout", SECONDS, script)
+    ranks = marked_pids("ready")
+    launcher.send_signal(signal.SIGUSR1)
+    marked_pids("warned")
+    suspend([launcher.pid], signal.SIGTSTP, ranks)
+    Path("resumed").touch()
+    assert launcher.communicate(timeout=DEADLINE_SECONDS) == (b"saved\n", b"allsum run: stopped by SIGUSR1\n")
+    assert launcher.returncode == 128 + signal.SIGUSR1
+
+
 def test_nor_does_the_meeting_of_launchers(start, monkeypatch):
     from torch.distributed import PrefixStore, TCPStore
 
@@ -89,5 +106,5 @@ def test_nor_does_the_meeting_of_launchers(start, monkeypatch):
     store.wait(["allsum/node/0"])
     suspend([launcher.pid])
     time.sleep(0.15)
-    store.multi_set(["allsum/node/1", "allsum/done/1"], ["1 2 127.0.0.1 1", ""])
+    store.multi_set(["allsum/node/1", "allsum/done/1"], ['[0, 1, 2, "default", "127.0.0.1", 1]', ""])
     assert output_of(launcher) == "3\n"

@@ -45,9 +45,19 @@ def test_c10d_nodes_number_themselves_and_agree_on_rank_0s_port(start):
     assert sorted(first + second) == [f"{rank} 3 job 127.0.0.1 {port}" for rank in range(3)]
 
 
-def test_a_node_that_waits_in_vain_says_so(monkeypatch):
-    monkeypatch.setenv("ALLSUM_TIMEOUT", "1")
+def test_c10d_takes_any_node_rank_and_counts_each_role_apart(start):
+    flags = ["--nnodes=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.9"]
+    show = ["sh", "-c", "echo $RANK $ROLE_NAME $ROLE_RANK $ROLE_WORLD_SIZE $MASTER_ADDR"]
+    nodes = ["--node-rank=7 --role=b", "--node-rank=0 --role=a -N2 --rdzv-conf=is_host=1", "--node-rank=7 --role=b"]
+    lines = lines_of([start(*flags, "--rdzv-conf=is_host=0", *node.split(), *show) for node in nodes])
+    places = ["0 a 0 2", "1 a 1 2", "2 b 0 2", "3 b 1 2"]
+    assert sorted(line for node in lines for line in node) == [f"{place} 127.0.0.9" for place in places]
+
+
+def test_a_node_that_waits_in_vain_says_so():
     endpoint = f"127.0.0.1:{free_port()}"
-    result = allsum_run("--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "true")
+    result = allsum_run(
+        "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-conf=join_timeout=1", "true"
+    )
     assert result.returncode == 1
-    assert summary_of(result.stderr).startswith(f"allsum run: the 2 nodes did not meet at {endpoint}")
+    assert summary_of(result.stderr).startswith(f"allsum run: the 2 nodes did not meet at {endpoint} within 1 s")
