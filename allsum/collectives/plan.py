@@ -69,6 +69,7 @@ class Plan:
     any_length: AnyLength | None = None
     missing: tuple[tuple[int, Shape], ...] = ()  # outputs to allocate, after which another plan is looked up
     allocate: Callable[[Shape, Stream], Array] | None = None
+    allocate_alike: Callable[[Array], Array] | None = None  # a quicker way, where the output has the input's shape
 
     @classmethod
     def allocating(cls, like: Layout, shapes: dict[int, Shape], any_length: AnyLength | None = None) -> "Plan":
@@ -77,7 +78,9 @@ class Plan:
         def allocate(shape: Shape, stream: Stream) -> Array:
             return make(shape) if stream is None else new_array(like, shape, like.dtype, stream)
 
-        return cls(missing=tuple(shapes.items()), allocate=allocate, any_length=any_length)
+        keeps_shape = any_length and any_length.splits == any_length.joins
+        alike = like.library.maker_of_alike(like.dtype, like.gpu) if keeps_shape else None
+        return cls(missing=tuple(shapes.items()), allocate=allocate, allocate_alike=alike, any_length=any_length)
 
 
 class Transport(Protocol):

@@ -60,6 +60,10 @@ class Library:
         """`allocator`, for any shape."""
         return functools.partial(np.empty, dtype=dtype.numpy)
 
+    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
+        """`maker`, for the shape of a contiguous array of a plain type. PyTorch then has no options to parse."""
+        return lambda array: np.empty(array.shape, array.dtype)
+
     def address(self, array: Any) -> int:
         """The pointer of an array that `empty` made. It costs a fraction of a `view`."""
         return array.ctypes.data
@@ -94,6 +98,11 @@ class _CuPy(Library):
         cupy, theirs = import_cupy(), cupy_dtype(dtype)
         make, current_gpu = cupy.ndarray, cupy.cuda.runtime.getDevice
         return lambda shape: make(shape, theirs) if current_gpu() == gpu else self.empty(shape, dtype, gpu, None)
+
+    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
+        cupy, theirs = import_cupy(), cupy_dtype(dtype)
+        make, current_gpu = cupy.ndarray, cupy.cuda.runtime.getDevice
+        return lambda x: make(x.shape, theirs) if current_gpu() == gpu else self.empty(x.shape, dtype, gpu, None)
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         cupy = import_cupy()
@@ -133,6 +142,9 @@ class _PyTorch(Library):
     def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
         torch = sys.modules["torch"]
         return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device(device_name(gpu)))
+
+    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
+        return sys.modules["torch"].empty_like
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         torch = sys.modules["torch"]

@@ -76,7 +76,7 @@ struct Kernel {
 
 // `Plan` of plan.py.
 struct Plan {
-  Ref python, transport, description, current_stream, run, then, allocate;
+  Ref python, transport, description, current_stream, run, then, allocate, allocate_alike;
   Resources resources;
   bool collective;
   std::vector<int64> outputs;
@@ -89,7 +89,8 @@ struct Plan {
   explicit Plan(PyObject* described) : python(described) {
     transport = attribute(python, NAME("transport")), description = optional(python, NAME("description"));
     current_stream = optional(python, NAME("current_stream"));
-    run = optional(python, NAME("run")), then = optional(python, NAME("then")), allocate = optional(python, NAME("allocate"));
+    run = optional(python, NAME("run")), then = optional(python, NAME("then"));
+    allocate = optional(python, NAME("allocate")), allocate_alike = optional(python, NAME("allocate_alike"));
     resources = to_numbers(attribute(python, NAME("resources")));
     collective = is_true(attribute(python, NAME("collective")));
     outputs = to_numbers(attribute(python, NAME("outputs")));
@@ -125,11 +126,17 @@ class Invocation {
     return (signature_ = rule.head.with(x.axes, x.shape, x.axes)).has_value();
   }
 
-  Ref allocate(const Plan& plan, PyObject* shape) {
-    if (!plan.any_length) return call(plan.allocate, shape, stream_);
-    const Header& x = (*this)[0].header;
-    auto length = [&](size_t axis) { return number(axis ? x.shape[axis] : plan.any_length->result_rows(x)); };
-    return call(plan.allocate, tuple_of(x.axes, length), stream_);
+  // Returns whether it has filled in the header too.
+  bool allocate(const Plan& plan, PyObject* shape, Argument& out) {
+    if (!plan.any_length) return out.array = call(plan.allocate, shape, stream_), false;
+    const Argument& x = (*this)[0];
+    const runtime::Arrays& arrays = runtime::Arrays::instance();
+    if (plan.allocate_alike && stream_ == Py_None && arrays.knows_type(x.array)) {
+      out.array = call(plan.allocate_alike, x.array);
+      return arrays.read_alike(out.array, x.header, out.header);
+    }
+    auto length = [&](size_t axis) { return number(axis ? x.header.shape[axis] : plan.any_length->result_rows(x.header)); };
+    return out.array = call(plan.allocate, tuple_of(x.header.axes, length), stream_), false;
   }
 
   void set_stream(PyObject* stream) { stream_ = stream; }
@@ -286,8 +293,7 @@ class PlanCache : public Object<PlanCache> {
       if (!plan) plan = make(call, invocation);
       if (plan->missing.empty()) return plan;
       for (auto& [index, shape] : plan->missing) {
-        invocation[index].array = invocation.allocate(*plan, shape);
-        read(call, invocation, index);
+        if (!invocation.allocate(*plan, shape, invocation[index])) read(call, invocation, index);
       }
     }
   }

@@ -107,6 +107,16 @@ class Arrays {
     return layout;
   }
 
+  // For an array that was just made like another, so that only its address is news. Returns false if `read` must do it.
+  bool read_alike(PyObject* array, const Header& other, Header& header) const {
+    const Reader* reader = reader_for(array);
+    char* data = reader ? reader->address(*reader, array) : nullptr;
+    if (data) header = other, header.data = data, header.writable = true;
+    return data;
+  }
+
+  bool knows_type(PyObject* array) const { return reader_for(array); }
+
   // Whether each is None, or of a type that has been learnt.
   bool knows_types(Arguments arrays) const {
     for (size_t i = 0; i < arrays.size; ++i) {
@@ -153,6 +163,7 @@ class Arrays {
   struct Reader {
     Ref type, library;
     bool (*read)(const Reader&, PyObject* array, Header&);
+    char* (*address)(const Reader&, PyObject* array);
     const DLPackExchange* exchange;
     Ref is_grad_enabled;
   };
@@ -174,9 +185,11 @@ class Arrays {
       reader.exchange = static_cast<DLPackExchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
       if (!reader.exchange) throw Raised{};
       reader.is_grad_enabled = imported("torch", NAME("is_grad_enabled"));
-      reader.read = read_torch;
+      reader.read = read_torch, reader.address = torch_address;
+    } else if (!PyUnicode_CompareWithASCIIString(name, "CuPy")) {
+      reader.read = read_cupy, reader.address = cupy_address;
     } else {
-      reader.read = PyUnicode_CompareWithASCIIString(name, "CuPy") ? read_numpy : read_cupy;
+      reader.read = read_numpy, reader.address = numpy_address;
     }
     return reader;
   }
@@ -193,6 +206,18 @@ class Arrays {
   }
 
   static PyArrayObject* as_numpy(PyObject* array) { return reinterpret_cast<PyArrayObject*>(array); }
+
+  static char* numpy_address(const Reader&, PyObject* array) { return PyArray_BYTES(as_numpy(array)); }
+
+  static char* cupy_address(const Reader&, PyObject* array) {
+    return to_pointer<char>(attribute(attribute(array, NAME("data")), NAME("ptr")));
+  }
+
+  static char* torch_address(const Reader& reader, PyObject* array) {
+    DLPackTensor tensor;
+    if (reader.exchange->major_version != 1 || !reader.exchange->to_tensor) return nullptr;
+    return reader.exchange->to_tensor(array, &tensor) ? (PyErr_Clear(), nullptr) : tensor.data + tensor.byte_offset;
+  }
 
   static bool read_numpy(const Reader&, PyObject* object, Header& header) {
     PyArrayObject* array = as_numpy(object);
