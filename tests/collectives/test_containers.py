@@ -9,8 +9,9 @@ import allsum
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import reference_all_reduce
 from tests.collectives import programs
-from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, inputs_of, put
+from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, get, inputs_of, put
 from tests.collectives.test_streams_and_graphs import capture, replay
+from tests.collectives.worlds import TIMEOUT_SECONDS
 
 NAMES = ("all_reduce", "reduce", "broadcast")
 PARTS = [(7, "float32"), ((3, 5), "bfloat16"), (0, "float32"), (300_001, "float32"), ((), "int64"), (16, "float32")]
@@ -181,3 +182,17 @@ def test_each_replay_of_a_container_works_on_its_own_inputs(gpu_world):
                 assert_sums(out, inputs)
 
     gpu_world.run(check)
+
+
+def test_no_rank_runs_ahead_of_the_root_from_one_dtype_to_the_next(world):
+    """They receive nothing, so only the barrier between bundles keeps them from packets that it has yet to read."""
+
+    def check(comm):
+        comm.set_timeout(10)
+        for step in range(100):
+            parts = [put(comm, np.full(16, step, dtype)) for dtype in ("float32", "int32", "float64", "int64", "int16")]
+            sums = comm.reduce(parts, algorithm="packet")
+            assert comm.rank or [get(part).tolist() for part in sums] == [[step * comm.size] * 16] * 5
+        comm.set_timeout(TIMEOUT_SECONDS)
+
+    world.run(check)

@@ -155,7 +155,6 @@ DAMAGES = {
         "push(group, call, window);\n      if (!group.barrier()) return false;",
         "push(group, call, window);\n      group.arrive();\n      if (!group.agree()) return false;",
     ),
-    "the barrier between bundles": ("container.cuh", "group.barrier() && run_bundles", "run_bundles"),
     "the wait in a barrier": ("device/group.cuh", "< round ? only(peer) : 0", "< round - 1 ? only(peer) : 0"),
     "the second set of stages": ("device/group.cuh", "stages[barriers % 2]", "stages[0]"),
 }

@@ -90,7 +90,7 @@ class Queue:
     def all_reduce(self, x: torch.Tensor, op: str) -> bool:
         """Blocking. This is the call whose host time shows, so it goes straight through. False leaves `x` to `run`."""
         special = x.layout is not torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj()
-        if special or x.requires_grad or not x.numel():
+        if special or x.requires_grad or not x.data_ptr() or not x.numel():  # a ZeroTensor has no memory
             return False
         comm = self.ready()
         try:

@@ -27,7 +27,7 @@ def engine_worlds():
 
 
 # These replace the fixtures of the suite for one machine.
-world = fixture_over(*ENGINES)
+world = fixture_over(*(name for name in ENGINES if name != "sockets-machines"))  # sockets serve only beside NCCL
 threads = fixture_over("gloo-machines", "gpu-nccl-machines")
 cpu_world = fixture_over("gloo-machines", "mpi")
 gpu_world = fixture_over("gpu-nccl-machines")

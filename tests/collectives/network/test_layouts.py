@@ -12,6 +12,7 @@ from allsum.collectives.network import staging
 from allsum.collectives.network.schedule import Fold, Hop, Piece, Scheduler
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.requests import Span, World
+from allsum.collectives.signature import MOST_RANKS
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.dtypes import NUMBERS
 from allsum.validation import reference_all_reduce
@@ -149,5 +150,5 @@ def test_the_staging_kernels_compile_for_gpus(arch):
     pytest.importorskip("cuda.core")
     tasks = [next(staging.copies(vector(7, step=step), [Piece(Span(0, 28), 0)], 0, False)) for step in (1, 2)]
     fold = Fold(0, 0, 0, 0, 0, 64, merges=(0, 1), wide=(True, False), final=True)
-    tasks += [staging.fold(fold, 0, NUMBERS["bfloat16"], "avg", staging.MOST_RANKS)]
+    tasks += [staging.fold(fold, 0, NUMBERS["bfloat16"], "avg", MOST_RANKS)]
     assert [compile_for_gpu(task.source, arch).spilled_bytes for task in tasks] == [0] * 3
