@@ -37,7 +37,7 @@ setup(
             include_dirs=["allsum", numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
-            extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing"],
+            extra_compile_args=["-std=c++17", "-O3", "-g0", "-fno-plt", "-fvisibility=hidden", "-fno-strict-aliasing"],
         )
     ],
     cmdclass={"build_ext": BuildWithClearErrors},

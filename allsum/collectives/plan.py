@@ -15,7 +15,7 @@ from allsum.runtime.arrays import Array, View, new_array
 from allsum.runtime.devices import device_name
 from allsum.runtime.launch import Launch
 from allsum.runtime.layout import Layout
-from allsum.runtime.libraries import Shape
+from allsum.runtime.libraries import Constructor, Shape
 from allsum.runtime.ordering import StreamOrder
 from allsum.runtime.streams import Stream
 
@@ -60,7 +60,7 @@ class Plan:
     description: object = None  # for the flight recorder, as its `str`. None if there is nothing to note
     collective: bool = True
     resources: tuple[int, ...] = COLLECTIVES_TURN
-    current_stream: Callable[[], int] | None = None  # on a GPU
+    current_stream: Callable[[], Any] | None = None  # a library's `stream_reader`, on a GPU
     kernel: Kernel | None = None
     earlier_kernels: tuple[Kernel, ...] = ()  # of a call that does not fit in one kernel's parameters
     run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
@@ -69,18 +69,15 @@ class Plan:
     any_length: AnyLength | None = None
     missing: tuple[tuple[int, Shape], ...] = ()  # outputs to allocate, after which another plan is looked up
     allocate: Callable[[Shape, Stream], Array] | None = None
-    allocate_alike: Callable[[Array], Array] | None = None  # a quicker way, where the output has the input's shape
+    constructor: Constructor | None = None  # a quicker way, for the current stream
 
     @classmethod
     def allocating(cls, like: Layout, shapes: dict[int, Shape], any_length: AnyLength | None = None) -> "Plan":
-        make = like.library.maker(like.dtype, like.gpu)
-
         def allocate(shape: Shape, stream: Stream) -> Array:
-            return make(shape) if stream is None else new_array(like, shape, like.dtype, stream)
+            return new_array(like, shape, like.dtype, stream)
 
-        keeps_shape = any_length and any_length.splits == any_length.joins
-        alike = like.library.maker_of_alike(like.dtype, like.gpu) if keeps_shape else None
-        return cls(missing=tuple(shapes.items()), allocate=allocate, allocate_alike=alike, any_length=any_length)
+        constructor = like.library.constructor(like.dtype, like.gpu)
+        return cls(missing=tuple(shapes.items()), allocate=allocate, constructor=constructor, any_length=any_length)
 
 
 class Transport(Protocol):

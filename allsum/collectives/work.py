@@ -13,7 +13,7 @@ from allsum.runtime import call_path
 from allsum.runtime.call_path import PreparedCall
 from allsum.runtime.devices import Gpu, call, driver, get_gpu
 from allsum.runtime.ordering import new_event
-from allsum.runtime.streams import Stream, handle_of
+from allsum.runtime.streams import Stream
 
 Finish = Callable[[Any, Stream], Any]  # from a call's results, ready on this stream, to what the user gets
 
@@ -78,7 +78,7 @@ class _GpuWork(Work):
     def __init__(self, side: "_SideStreams", prepared: PreparedCall, stream: Stream, finish: Finish | None) -> None:
         self._side, self._finish, self.event = side, finish, 0
         self._current_stream = prepared.plan().current_stream
-        self._origin = origin = self._current_stream() if stream is None else handle_of(stream)
+        self._origin = origin = call_path.stream_handle(stream, self._current_stream)
         self.captured = call_path.is_capturing(origin)
         self.event = event = side.take_event()
         own = side.for_graphs if self.captured else side.eager
@@ -109,7 +109,7 @@ class _GpuWork(Work):
             if side.state.error:
                 raise side.state.error
             return
-        waiter = self._current_stream() if stream is None else handle_of(stream)
+        waiter = call_path.stream_handle(stream, self._current_stream)
         if not self.captured or call_path.is_capturing(side.for_graphs):
             call_path.wait_event(side.context, self.event, waiter)
         if waiter == self._origin:  # allocators reuse memory in the order of that stream

@@ -42,7 +42,7 @@ class _Plan:
     address_of: Callable[[Array], int]
     hazards: tuple[_Hazard, ...]
     run: Runner | None  # None on the host, and when there is nothing to compute
-    current_stream: Callable[[], int] | None
+    current_stream: Callable[[], Any] | None
     is_empty: bool
 
 

@@ -19,6 +19,7 @@ def learn(array: Any, library: Any, dtype: Any, /) -> None:
 def are_plain(*arrays: Any) -> bool:
     """Whether each is None, or of a type that has been learnt."""
 
+def stream_handle(stream: Any, reader: Any, /) -> int: ...
 def is_capturing(stream: int, /) -> bool:
     """Whether work on `stream` goes into a CUDA graph."""
 

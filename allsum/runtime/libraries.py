@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,16 @@ class _StreamHandle:
         return 0, self.handle
 
 
+class Constructor(NamedTuple):
+    """The quickest way to an empty array, for the call path: `make(shape, dtype)` or `make(shape, strides, dtype)`."""
+
+    make: Callable[..., Any]
+    dtype: Any
+    takes_strides: bool = False  # in elements
+    current_gpu: Callable[[], int] | None = None  # where it would put the array, which must be the next
+    gpu: int | None = None
+
+
 class Library:
     """NumPy, and the base of the libraries that have streams."""
 
@@ -54,15 +64,10 @@ class Library:
 
     def allocator(self, shape: Shape, dtype: DType, gpu: int | None) -> Callable[[], Any]:
         """`empty` for the current stream, prepared once for a plan that calls it often."""
-        return functools.partial(self.maker(dtype, gpu), shape)
+        return functools.partial(np.empty, shape, dtype.numpy)
 
-    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
-        """`allocator`, for any shape."""
-        return functools.partial(np.empty, dtype=dtype.numpy)
-
-    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
-        """`maker`, for the shape of a contiguous array of a plain type. PyTorch then has no options to parse."""
-        return lambda array: np.empty(array.shape, array.dtype)
+    def constructor(self, dtype: DType, gpu: int | None) -> Constructor:
+        return Constructor(np.empty, dtype.numpy)
 
     def address(self, array: Any) -> int:
         """The pointer of an array that `empty` made. It costs a fraction of a `view`."""
@@ -79,8 +84,8 @@ class Library:
     def current_handle(self, gpu: int) -> int:
         raise NotImplementedError
 
-    def stream_reader(self, gpu: int) -> Callable[[], int]:
-        """`current_handle`, prepared once for a plan that calls it often."""
+    def stream_reader(self, gpu: int) -> Callable[[], Any]:
+        """`current_handle` for the call path. It may instead return an object whose `ptr` is that."""
         return functools.partial(self.current_handle, gpu)
 
 
@@ -90,19 +95,16 @@ class _CuPy(Library):
     def plain_types(self) -> tuple[type, ...]:
         return (import_cupy().ndarray,)
 
-    def stream_reader(self, gpu: int) -> Callable[[], int]:
-        current_stream = import_cupy().cuda.get_current_stream
-        return lambda: current_stream(gpu).ptr
+    def stream_reader(self, gpu: int) -> Callable[[], Any]:
+        return functools.partial(import_cupy().cuda.get_current_stream, gpu)
 
-    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
-        cupy, theirs = import_cupy(), cupy_dtype(dtype)
-        make, current_gpu = cupy.ndarray, cupy.cuda.runtime.getDevice
-        return lambda shape: make(shape, theirs) if current_gpu() == gpu else self.empty(shape, dtype, gpu, None)
+    def allocator(self, shape: Shape, dtype: DType, gpu: int | None) -> Callable[[], Any]:
+        make, theirs, _, current_gpu, _ = self.constructor(dtype, gpu)
+        assert current_gpu
+        return lambda: make(shape, theirs) if current_gpu() == gpu else self.empty(shape, dtype, gpu, None)
 
-    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
-        cupy, theirs = import_cupy(), cupy_dtype(dtype)
-        make, current_gpu = cupy.ndarray, cupy.cuda.runtime.getDevice
-        return lambda x: make(x.shape, theirs) if current_gpu() == gpu else self.empty(x.shape, dtype, gpu, None)
+    def constructor(self, dtype: DType, gpu: int | None) -> Constructor:
+        return Constructor(import_cupy().ndarray, cupy_dtype(dtype), False, import_cupy().cuda.runtime.getDevice, gpu)
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         cupy = import_cupy()
@@ -136,15 +138,16 @@ class _PyTorch(Library):
         torch = sys.modules["torch"]
         return (torch.Tensor, torch.nn.Parameter) if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else ()
 
-    def stream_reader(self, gpu: int) -> Callable[[], int]:
+    def stream_reader(self, gpu: int) -> Callable[[], Any]:
         return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, gpu)
 
-    def maker(self, dtype: DType, gpu: int | None) -> Callable[[Shape], Any]:
+    def constructor(self, dtype: DType, gpu: int | None) -> Constructor:
+        # What PyTorch's own generated code calls. It skips the dispatcher, which takes as long as the allocation.
         torch = sys.modules["torch"]
-        return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=torch.device(device_name(gpu)))
-
-    def maker_of_alike(self, dtype: DType, gpu: int | None) -> Callable[[Any], Any]:
-        return sys.modules["torch"].empty_like
+        makers, theirs = torch._C._dynamo.guards, getattr(torch, dtype.name)
+        if gpu is None:
+            return Constructor(makers._empty_strided_cpu, theirs, takes_strides=True)
+        return Constructor(makers._empty_strided_cuda, theirs, True, torch._C._cuda_getDevice, gpu)
 
     def empty(self, shape: Shape, dtype: DType, gpu: int | None, stream: int | None) -> Any:
         torch = sys.modules["torch"]

@@ -23,7 +23,7 @@ struct Site {
 
   static Site of_caller() {
     if (adopted) return *adopted;
-    for (Ref frame = reinterpret_cast<PyObject*>(PyEval_GetFrame()); frame; frame = optional(frame, NAME("f_back"))) {
+    for (Ref frame = frame_of_caller(); frame; frame = optional(frame, NAME("f_back"))) {
       auto* known_frame = reinterpret_cast<PyFrameObject*>(static_cast<PyObject*>(frame));
       Ref code = own(reinterpret_cast<PyObject*>(PyFrame_GetCode(known_frame)));
       if (Role role = role_of(code); role != kLibrary) {
@@ -40,6 +40,14 @@ struct Site {
  private:
   // Looking for a signal handler means walking the whole stack. So only code that was first met in one is suspected.
   enum Role { kLibrary, kUser, kHandler };
+
+  // The innermost frame is always allsum's own. Skipping it spares Python making an object for it.
+  static Ref frame_of_caller() {
+    static Ref &frame_at = *new Ref, &depth = *new Ref;
+    if (!frame_at) depth = number(1), frame_at = imported("sys", NAME("_getframe"));
+    PyObject* frame = PyObject_CallFunctionObjArgs(frame_at, static_cast<PyObject*>(depth), nullptr);
+    return frame ? own(frame) : (PyErr_Clear(), Ref());
+  }
 
   template <class... Objects> static bool ask(PyObject* function, const Objects&... arguments) {
     return is_true(call(imported("allsum.collectives.health.history", function), arguments...));

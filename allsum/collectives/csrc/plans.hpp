@@ -76,7 +76,8 @@ struct Kernel {
 
 // `Plan` of plan.py.
 struct Plan {
-  Ref python, transport, description, current_stream, run, then, allocate, allocate_alike;
+  Ref python, transport, description, current_stream, run, then, allocate;
+  std::optional<runtime::Constructor> constructor;
   Resources resources;
   bool collective;
   std::vector<int64> outputs;
@@ -90,7 +91,8 @@ struct Plan {
     transport = attribute(python, NAME("transport")), description = optional(python, NAME("description"));
     current_stream = optional(python, NAME("current_stream"));
     run = optional(python, NAME("run")), then = optional(python, NAME("then"));
-    allocate = optional(python, NAME("allocate")), allocate_alike = optional(python, NAME("allocate_alike"));
+    allocate = optional(python, NAME("allocate"));
+    if (Ref each = optional(python, NAME("constructor"))) constructor.emplace(each);
     resources = to_numbers(attribute(python, NAME("resources")));
     collective = is_true(attribute(python, NAME("collective")));
     outputs = to_numbers(attribute(python, NAME("outputs")));
@@ -128,15 +130,19 @@ class Invocation {
 
   // Returns whether it has filled in the header too.
   bool allocate(const Plan& plan, PyObject* shape, Argument& out) {
-    if (!plan.any_length) return out.array = call(plan.allocate, shape, stream_), false;
-    const Argument& x = (*this)[0];
-    const runtime::Arrays& arrays = runtime::Arrays::instance();
-    if (plan.allocate_alike && stream_ == Py_None && arrays.knows_type(x.array)) {
-      out.array = call(plan.allocate_alike, x.array);
-      return arrays.read_alike(out.array, x.header, out.header);
+    const Header& x = (*this)[0].header;
+    bool is_quick = stream_ == Py_None && plan.constructor->is_usable();
+    Header& header = out.header;
+    if (plan.any_length) {
+      header.axes = x.axes, std::copy_n(x.shape, x.axes, header.shape), header.shape[0] = plan.any_length->result_rows(x);
+    } else {
+      header.axes = checked(PyTuple_Size(shape));
+      for (int axis = 0; axis < header.axes; ++axis) header.shape[axis] = to_signed(item(shape, axis));
     }
-    auto length = [&](size_t axis) { return number(axis ? x.header.shape[axis] : plan.any_length->result_rows(x.header)); };
-    return out.array = call(plan.allocate, tuple_of(x.header.axes, length), stream_), false;
+    Ref lengths = tuple_of(header.axes, [&](size_t axis) { return number(header.shape[axis]); });
+    if (!is_quick) return out.array = call(plan.allocate, lengths, stream_), false;
+    out.array = plan.constructor->make(lengths, header);
+    return plan.any_length && runtime::Arrays::instance().read_new(out.array, x, header);
   }
 
   void set_stream(PyObject* stream) { stream_ = stream; }
@@ -167,8 +173,8 @@ class Invocation {
 
  private:
   void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing) {
-    std::vector<uint64> words = kernel.parameters;
-    char* parameters = reinterpret_cast<char*>(words.data());
+    size_t size = kernel.parameters.size() * sizeof(uint64);
+    char* parameters = static_cast<char*>(std::memcpy(alloca(size), kernel.parameters.data(), size));
     uint32 blocks = count_ ? fill(kernel, parameters) : kernel.blocks;
     Place& place = *reinterpret_cast<Place*>(parameters + kernel.place_at);
     place.serial = serial;
@@ -183,7 +189,7 @@ class Invocation {
     } else if (kernel.launch && !capturing) {
       runtime::StreamOrder::of(kernel.order).launch(runtime::Launch::of(kernel.launch), to_pointer(stream), blocks, parameters);
     } else {
-      call(kernel.enqueue, number(blocks), bytes(parameters, words.size() * sizeof(uint64)), stream);
+      call(kernel.enqueue, number(blocks), bytes(parameters, size), stream);
     }
   }
 
@@ -288,9 +294,9 @@ class PlanCache : public Object<PlanCache> {
     PyObject* call = arguments[0];
     for (size_t i = 0; i < invocation.size(); ++i) invocation[i].array = arguments[2 + i];
     for (size_t i = 0; i < invocation.size(); ++i) read(call, invocation, i);
-    for (;;) {
-      std::shared_ptr<Plan> plan = look_up(call, invocation);
-      if (!plan) plan = make(call, invocation);
+    for (int64 call_number = number_of(call);;) {
+      std::shared_ptr<Plan> plan = call_number ? look_up(call_number, invocation) : nullptr;
+      if (!plan) plan = make(call, invocation), call_number = number_of(call);
       if (plan->missing.empty()) return plan;
       for (auto& [index, shape] : plan->missing) {
         if (!invocation.allocate(*plan, shape, invocation[index])) read(call, invocation, index);
@@ -326,12 +332,16 @@ class PlanCache : public Object<PlanCache> {
     return call_method(self(), NAME("make"), call, invocation.arrays(), shared);
   }
 
-  std::shared_ptr<Plan> look_up(PyObject* call, Invocation& invocation) {
+  // 0 if it is new. The operation refuses an unhashable option by name.
+  int64 number_of(PyObject* call) const {
     PyObject* call_number = PyDict_GetItemWithError(call_numbers_, call);
-    if (!call_number) return PyErr_Clear(), nullptr;  // the operation refuses an unhashable option by name
+    return call_number ? to_signed(call_number) : (PyErr_Clear(), 0);
+  }
+
+  std::shared_ptr<Plan> look_up(int64 call_number, Invocation& invocation) {
     for (int scope = 0; scope < kScopes; ++scope) {
-      if (!write_key(Scope(scope), to_signed(call_number), invocation, key_)) continue;
-      auto found = plans_.find(key_.text());
+      if (!write_key(Scope(scope), call_number, invocation, key_)) continue;
+      auto found = plans_.find(key_);
       if (found == plans_.end()) continue;
       for (const auto& plan : found->second) {
         if (scope != kAnyLength || invocation.fits(*plan)) return plan;
@@ -351,7 +361,7 @@ class PlanCache : public Object<PlanCache> {
       plan->any_length.reset();
       write_key(plan->run ? kAddresses : kLayouts, call_number, invocation, key);
     }
-    plans_[key.text()].push_back(plan);
+    plans_[key].push_back(plan);
     return plan;
   }
 
@@ -408,7 +418,7 @@ class PlanCache : public Object<PlanCache> {
   Ref call_numbers_ = own(PyDict_New());
   int64 last_call_number_ = 0;
   Key key_;  // of a look-up, which runs no Python
-  std::unordered_map<std::string, std::vector<std::shared_ptr<Plan>>> plans_;
+  runtime::ByKey<std::vector<std::shared_ptr<Plan>>> plans_;
   std::vector<std::pair<char*, char*>> segments_;
 };
 

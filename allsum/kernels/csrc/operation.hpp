@@ -118,10 +118,10 @@ class Operation : public Object<Operation> {
   }
 
   std::shared_ptr<Plan> find(const runtime::Key& key, const std::vector<Ref>& arrays, PyObject* detours) {
-    if (auto found = plans_.find(key.text()); found != plans_.end()) return found->second;
+    if (auto found = plans_.find(key); found != plans_.end()) return found->second;
     auto plan = std::make_shared<Plan>(call_method(self(), NAME("make_plan"), as_tuple(arrays), detours));
     if (plans_.size() >= most_plans_) std::exchange(plans_, {});  // dropping a plan may run Python, which must find the cache whole
-    plans_.emplace(key.text(), plan);
+    plans_.emplace(key, plan);
     return plan;
   }
 
@@ -134,7 +134,7 @@ class Operation : public Object<Operation> {
 
   std::vector<Ref> names_;
   size_t outputs_ = 1, most_plans_ = 0;
-  std::unordered_map<std::string, std::shared_ptr<Plan>> plans_;
+  runtime::ByKey<std::shared_ptr<Plan>> plans_;
 };
 
 }  // namespace allsum::kernels

@@ -7,6 +7,7 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 namespace allsum::runtime {
@@ -16,16 +17,26 @@ using namespace python;
 // Words that say all about a call but its addresses.
 class Key {
  public:
-  Key() { text_.reserve(kUsualBytes); }
-  void add(int64 word) { text_.append(reinterpret_cast<const char*>(&word), sizeof word); }
+  Key() { words_.reserve(kUsualWords); }
+  void add(int64 word) { words_.push_back(word); }
   void add(const void* identity) { add(reinterpret_cast<int64>(identity)); }
-  void clear() { text_.clear(); }
-  const std::string& text() const { return text_; }
+  void clear() { words_.clear(); }
+  bool operator==(const Key& other) const { return words_ == other.words_; }
+
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      uint64 hash = 0;
+      for (uint64 word : key.words_) hash = ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15;
+      return hash;
+    }
+  };
 
  private:
-  static constexpr size_t kUsualBytes = 256;
-  std::string text_;
+  static constexpr size_t kUsualWords = 32;
+  std::vector<int64> words_;
 };
+
+template <class Value> using ByKey = std::unordered_map<Key, Value, Key::Hash>;
 
 struct Header {
   static constexpr int kMostAxes = 64;
@@ -58,6 +69,13 @@ struct Header {
     return bytes;
   }
 
+  // In elements, as a new array has it.
+  int64 dense_stride(int axis) const {
+    int64 stride = 1;
+    while (++axis < axes) stride *= std::max<int64>(shape[axis], 1);
+    return stride;
+  }
+
   // The addresses that it lies between.
   std::pair<char*, char*> bounds() const {
     char *low = data, *high = data + itemsize;
@@ -67,6 +85,30 @@ struct Header {
     }
     return {low, high};
   }
+};
+
+// `Constructor` of libraries.py.
+class Constructor {
+ public:
+  explicit Constructor(PyObject* python)
+      : make_(attribute(python, NAME("make"))),
+        dtype_(attribute(python, NAME("dtype"))),
+        current_gpu_(optional(python, NAME("current_gpu"))),
+        gpu_(current_gpu_ ? to_signed(attribute(python, NAME("gpu"))) : -1),
+        takes_strides_(is_true(attribute(python, NAME("takes_strides")))) {}
+
+  bool is_usable() const { return !current_gpu_ || to_signed(call(current_gpu_)) == gpu_; }
+
+  // `shape` is the header's, as a tuple.
+  Ref make(PyObject* shape, const Header& header) const {
+    if (!takes_strides_) return call(make_, shape, dtype_);
+    return call(make_, shape, tuple_of(header.axes, [&](size_t axis) { return number(header.dense_stride(axis)); }), dtype_);
+  }
+
+ private:
+  Ref make_, dtype_, current_gpu_;
+  int64 gpu_;
+  bool takes_strides_;
 };
 
 // The start of the table in a type's `__dlpack_c_exchange_api__`, and the tensor that it fills, in DLPack 1.
@@ -107,15 +149,16 @@ class Arrays {
     return layout;
   }
 
-  // For an array that was just made like another, so that only its address is news. Returns false if `read` must do it.
-  bool read_alike(PyObject* array, const Header& other, Header& header) const {
+  // For an array of the kind of `other` that a `Constructor` has just made, so that only its address is news.
+  // Returns false if `read` must do it.
+  bool read_new(PyObject* array, const Header& other, Header& header) const {
     const Reader* reader = reader_for(array);
-    char* data = reader ? reader->address(*reader, array) : nullptr;
-    if (data) header = other, header.data = data, header.writable = true;
-    return data;
+    if (!reader || !(header.data = reader->address(*reader, array))) return false;
+    header.library = other.library, header.dtype = other.dtype, header.itemsize = other.itemsize;
+    header.gpu = other.gpu, header.writable = true;
+    for (int axis = 0; axis < header.axes; ++axis) header.byte_strides[axis] = header.dense_stride(axis) * header.itemsize;
+    return true;
   }
-
-  bool knows_type(PyObject* array) const { return reader_for(array); }
 
   // Whether each is None, or of a type that has been learnt.
   bool knows_types(Arguments arrays) const {
@@ -133,11 +176,11 @@ class Arrays {
     Ref described = arrays.read(arguments[0], arguments[1], header);
     Key key;
     header.add_layout(key);
-    auto found = arrays.layouts_.find(key.text());
+    auto found = arrays.layouts_.find(key);
     if (found == arrays.layouts_.end()) {
       if (!described) described = item(call(arrays.describe_, arguments[0], arguments[1]), 1);
       if (arrays.layouts_.size() >= kMostLayouts) arrays.layouts_.clear();
-      found = arrays.layouts_.emplace(key.text(), described).first;
+      found = arrays.layouts_.emplace(key, described).first;
     }
     Ref layout = found->second;
     return tuple(number(header.data), layout);
@@ -199,9 +242,12 @@ class Arrays {
     if (!reader) return false;
     bool is_numpy = reader->read == read_numpy;
     Ref theirs = is_numpy ? Ref(reinterpret_cast<PyObject*>(PyArray_DESCR(as_numpy(array)))) : attribute(array, NAME("dtype"));
-    PyObject* known = PyDict_GetItem(dtypes_, theirs);
-    if (!known) return false;
-    header.library = reader->library, header.dtype = item(known, 0), header.itemsize = to_signed(item(known, 1));
+    if (theirs != latest_.theirs) {
+      PyObject* known = PyDict_GetItem(dtypes_, theirs);
+      if (!known) return false;
+      latest_ = {item(known, 0), to_signed(item(known, 1)), theirs};
+    }
+    header.library = reader->library, header.dtype = latest_.ours, header.itemsize = latest_.itemsize;
     return reader->read(*reader, array, header);
   }
 
@@ -269,8 +315,13 @@ class Arrays {
 
   Ref describe_;
   Ref dtypes_ = own(PyDict_New());  // from a library's own to ours and its size
+  mutable struct {
+    PyObject* ours;
+    int64 itemsize;
+    Ref theirs;
+  } latest_ = {};  // of those dtypes
   std::vector<Reader> readers_;
-  std::unordered_map<std::string, Ref> layouts_;
+  ByKey<Ref> layouts_;
 };
 
 }  // namespace allsum::runtime

@@ -12,6 +12,7 @@ static PyMethodDef functions[] = {
     function<Arrays::set_describer>("set_describer"),
     function<Arrays::learn>("learn"),
     function<Arrays::are_plain>("are_plain"),
+    function<python_stream_handle>("stream_handle"),
     function<stream_is_capturing>("is_capturing"),
     function<join_streams>("join_streams"),
     function<record_event>("record_event"),

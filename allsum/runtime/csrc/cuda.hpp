@@ -72,14 +72,19 @@ template <class Work> void on_gpu(Handle context, PyObject* what, Work work) {
   if (status) call(imported("allsum.runtime.devices", NAME("raise_failure")), what, number(status));
 }
 
-// The handle of a call's `stream=`.
+// The handle of a call's `stream=`. `current_stream` is a library's `stream_reader`.
 inline Ref stream_handle(PyObject* stream, PyObject* current_stream) {
-  if (stream == Py_None) return call(current_stream);
+  if (stream == Py_None) {
+    Ref current = call(current_stream);
+    return PyLong_CheckExact(static_cast<PyObject*>(current)) ? current : attribute(current, NAME("ptr"));
+  }
   if (PyLong_CheckExact(stream) && to_signed(stream) >= 0) return stream;
   static Ref& handle_of = *new Ref;
   if (!handle_of) handle_of = imported("allsum.runtime.streams", NAME("handle_of"));
   return call(handle_of, stream);
 }
+
+inline Ref python_stream_handle(Arguments arguments) { return stream_handle(arguments[0], arguments[1]); }
 
 inline bool is_capturing(Handle stream) {
   int status = 0;
@@ -199,13 +204,15 @@ class StreamOrder : public Object<StreamOrder> {
   // A stream that has already waited needs no second wait, unless a graph may have been replayed since. Streams are
   // compared by id, because the driver reuses a destroyed one's handle while its work still runs.
   int follow_latest(const Driver& driver, Handle stream) {
-    uint64 id;
-    if (int status = driver.stream_id(stream, &id)) return status;
+    uint64 id = kDefaultStream;
+    if (int status = stream ? driver.stream_id(stream, &id) : 0) return status;
     if (id == latest_stream_ && !has_graphs_) return 0;
     int status = driver.wait_event(stream, event_, 0);
     if (!status) latest_stream_ = id;
     return status;
   }
+
+  static constexpr uint64 kDefaultStream = ~uint64(0);
 
   Handle context_, event_;
   std::optional<uint64> latest_stream_;
