@@ -15,6 +15,7 @@ from allsum.collectives.array_calls import ArrayCalls
 from allsum.collectives.bootstrap.joining import join_subgroup
 from allsum.collectives.bootstrap.membership import Membership
 from allsum.collectives.bootstrap.shrink import shrink
+from allsum.collectives.control import plain_data
 from allsum.collectives.control.base import pickled
 from allsum.collectives.health.state import WHOLE_TURN
 from allsum.collectives.ops import basic
@@ -129,13 +130,15 @@ class Communicator(ArrayCalls):
         Returns None for `color=None`.
         """
         state, order = self._state, self.rank if key is None else whole_number(key, "key")
-        payload = pickled((color, order, self._control.reserve_tag()))
+        payload = plain_data.encode((_plain_color(color), order, self._control.reserve_tag()))
         with state.turn():
             state.enter(self._control.transport, "split", True)
-            choices = [pickle.loads(message.payload) for message in self._control.exchange("split", payload)]
+            messages = self._control.exchange("split", payload)
+            choices = self._control.read([message.payload for message in messages], tuple[object, int, int])
             if color is None:
                 return None
-            ranks = [rank for rank, (theirs, *_) in enumerate(choices) if rank == self.rank or theirs == color]
+            own_color = choices[self.rank][0]
+            ranks = [rank for rank, (theirs, *_) in enumerate(choices) if rank == self.rank or theirs == own_color]
             ranks.sort(key=lambda rank: choices[rank][1])
 
             def failed_member(awaited: frozenset[int]) -> RankError | None:
@@ -214,9 +217,19 @@ class Communicator(ArrayCalls):
 
     def _exchange_counts(self, call: Call, x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
         basic.plan(self._plans, (x, None), (False, False), *call[1:], sent, sent)  # to refuse bad arguments first
-        everyones = map(pickle.loads, self._on_host("all_to_all's counts", pickled(sent)))
+        everyones = self._control.read(self._on_host("all_to_all's counts", plain_data.encode(sent)), tuple[int, ...])
         self._state.continue_call()
         return tuple(counts[self.rank] for counts in everyones)
+
+
+def _plain_color(color: Any) -> object:
+    if isinstance(color, tuple | list):
+        return [_plain_color(each) for each in color]
+    if getattr(color, "ndim", None) == 0:
+        color = color.item()
+    if not isinstance(color, int | float | str | None):
+        raise TypeError(f"color is a {type(color).__name__}; expected a number, a string, a tuple of those, or None")
+    return color
 
 
 def _bind(comm: Communicator, run: Callable[..., Any], call: Call, stream: Stream, *arrays: Array) -> BoundPlan:

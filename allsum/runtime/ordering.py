@@ -13,6 +13,7 @@ from allsum.runtime.devices import Gpu, call, driver, driver_library, raise_fail
 
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
 _NOT_READY, _RELAXED_CAPTURE, _WAIT_EXTERNAL = 600, 2, 1  # of CUresult, CUstreamCaptureMode and CUevent_wait_flags
+_SET_DEPENDENCIES = 1  # of CUstreamUpdateCaptureDependencies_flags
 _MOST_CAPTURES = 64  # nothing tells when a capture ends, so the oldest are taken to have
 
 
@@ -78,6 +79,13 @@ def _capture_info(stream: int) -> tuple[int, c_void_p, Any]:
     status, number, graph, nodes, count = c_int(), c_uint64(), c_void_p(), ctypes.POINTER(c_void_p)(), c_size_t()
     _call_by_symbol("cuStreamGetCaptureInfo_v2", c_void_p(stream), *map(byref, (status, number, graph, nodes, count)))
     return number.value, graph, (c_void_p * count.value)(*nodes[: count.value])
+
+
+def embed(graph: int, stream: int) -> None:
+    """Make a copy of `graph` the next work of a stream that is being captured."""
+    (_, parent, nodes), node = _capture_info(stream), c_void_p()
+    _call_by_symbol("cuGraphAddChildGraphNode", byref(node), parent, nodes, c_size_t(len(nodes)), c_void_p(graph))
+    _call_by_symbol("cuStreamUpdateCaptureDependencies", c_void_p(stream), byref(node), c_size_t(1), _SET_DEPENDENCIES)
 
 
 class StreamOrder(call_path.StreamOrder):

@@ -10,15 +10,20 @@ from typing import Any
 
 from allsum.collectives.bootstrap import machine
 from allsum.collectives.bootstrap.membership import Group, Membership, PeerAccessError
+from allsum.collectives.bootstrap.store import digest
+from allsum.collectives.control import plain_data
 from allsum.collectives.control.build import build_mismatch, build_name
 from allsum.collectives.control.local import LocalControl
 from allsum.collectives.health.state import State
+from allsum.collectives.memory.host import HostMemory
+from allsum.collectives.memory.segments import Mapping, share
+from allsum.collectives.network import host, signals
 from allsum.collectives.network.control import NetworkControl
 from allsum.collectives.network.engines import gloo, mpi
 from allsum.collectives.network.engines.base import Engine, EngineGroup
 from allsum.collectives.network.engines.sockets import SocketEngine
-from allsum.collectives.network.host import HostTransport
 from allsum.collectives.network.nccl import NcclTransport
+from allsum.collectives.network.schedule import Inside
 from allsum.collectives.network.topology import Topology
 from allsum.errors import AllsumError
 from allsum.launch.environment import Placement
@@ -26,6 +31,9 @@ from allsum.launch.launchers import MPICH, OPEN_MPI
 from allsum.runtime.devices import get_gpu
 
 Connect = Callable[[State], EngineGroup]
+
+_HOST_ENGINES = ("mpi", "gloo")  # as transports, they serve inside a machine too
+_Seat = tuple[str, str, str | None, str, str]  # the build, machine, GPU and transport of a rank, and a random token
 
 
 def set_up(membership: Membership, fault: str = "") -> None:
@@ -36,25 +44,32 @@ def set_up(membership: Membership, fault: str = "") -> None:
     assert group.connect
     control = membership.control = NetworkControl(group.name, state, group.connect(state), group.gpu is not None)
     uuid = None if group.gpu is None else get_gpu(group.gpu).uuid
-    seats = control.all_gather("init", (build_name(), group.machine, uuid, group.transport, os.urandom(8).hex()))
-    if different := build_mismatch(state.members, [seat[0] for seat in seats]):
+    seat = build_name(), digest(group.machine), uuid, group.transport, os.urandom(8).hex()
+    payloads = [message.payload for message in control.exchange("init", plain_data.encode(seat))]
+    builds = [next(iter(fields), None) for fields in control.read(payloads, tuple[object, ...])]
+    if different := build_mismatch(state.members, builds):
         state.fail(different)
-    _, machines, uuids, transports, tokens = zip(*seats, strict=True)
+    _, machines, uuids, transports, tokens = zip(*control.read(payloads, _Seat), strict=True)
     machine.require_one_kind_of_device(state, uuids)
     machine.require_alike(state, transports, "their transports")
 
     topology = Topology(machines)
+    control.arrange(topology.block_size)
     membership.neighbours = topology.neighbours[state.rank]
-    fault = _join_neighbours(membership) or fault
-    local: dict[int | None, Any] = membership.local.transports if membership.local else {}
-    membership.transports[None] = HostTransport(control, topology, local.get(None), tokens[0])
+    scheduler = host.scheduler_for(
+        topology, control, Inside.ENGINE if group.transport in _HOST_ENGINES else Inside.SHARED
+    )
+    scratches, own_fault = _join_neighbours(membership, scheduler.scratch_bytes)
+    membership.transports[None] = host.HostTransport(control, scheduler, scratches, tokens[0])
     if group.gpu is None:
         return
-    if fault := next(filter(None, control.all_gather("init", fault)), ""):
+    if fault := next(filter(None, control.all_gather("init", own_fault or fault)), ""):
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would use a link that damages data
         membership.group = dataclasses.replace(membership.group, transport="nccl")
-    peers, sharing = None if fault else local.get(group.gpu), len(set(uuids)) < len(uuids)
-    membership.transports[group.gpu] = NcclTransport(control, topology, peers, get_gpu(group.gpu), sharing)
+    inside = Inside.KERNELS if membership.group.transport == "auto" else Inside.ENGINE
+    local: Any = membership.local.transports[group.gpu] if membership.local and inside is Inside.KERNELS else None
+    sharing = len(set(uuids)) < len(uuids)
+    membership.transports[group.gpu] = NcclTransport(control, topology, local, inside, get_gpu(group.gpu), sharing)
     if fault and state.rank == 0:
         warnings.warn(f"{fault}. All ranks use NCCL instead", stacklevel=2)
 
@@ -120,11 +135,20 @@ def _gloo_on_this_machine(name: str, state: State) -> Engine:
         return gloo.meet_in_file(messages[0].descriptor or os.dup(file.fileno()), state)
 
 
-def _join_neighbours(membership: Membership) -> str:
-    """Set up allsum's own transports among this machine's ranks. Returns why their GPUs have none, if so."""
+def _join_neighbours(membership: Membership, scratch_bytes: int) -> tuple[list[Mapping], str]:
+    """Set up allsum's own transports among this machine's ranks. Returns their scratches, and why their GPUs have no
+    transport, if so."""
     state, group, ranks, fault = membership.state, membership.group, membership.neighbours, ""
-    if len(ranks) == 1 or group.transport in ("mpi", "gloo"):
-        return fault
+    scratches: list[Mapping] = []
+    if len(ranks) == 1 or group.transport in _HOST_ENGINES:
+        return scratches, fault
+
+    def set_up_machine(local: Membership) -> None:
+        machine.set_up(local)
+        assert isinstance(local.control, LocalControl)
+        mappings = share(local.control, HostMemory(), "init", scratch_bytes + signals.room_for(len(ranks))).mappings
+        scratches.extend(mappings[rank] for rank in range(len(ranks)))
+
     neighbours = dataclasses.replace(
         group,
         name=f"{group.name}/machine of {ranks[0]}",
@@ -133,13 +157,13 @@ def _join_neighbours(membership: Membership) -> str:
         guard=lambda awaited: state.heard or (state.guard(frozenset()) if state.guard else None),
     )
     try:
-        local = machine.assemble(neighbours, machine.set_up)
+        local = machine.assemble(neighbours, set_up_machine)
     except PeerAccessError as error:
         on_host = dataclasses.replace(neighbours, name=f"{neighbours.name}/host", gpu=None)
-        fault, local = str(error), machine.assemble(on_host, machine.set_up)
+        fault, local = str(error), machine.assemble(on_host, set_up_machine)
     membership.local, membership.group = local, dataclasses.replace(group, channels=local.group.channels)
     local.state.nest_in(state, ranks)
-    return fault
+    return scratches, fault
 
 
 def _prefers_mpi(placement: Placement) -> bool:

@@ -1,11 +1,12 @@
 """What a communicator needs on the host, however its ranks are connected."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from allsum.collectives.control import plain_data
 from allsum.collectives.health.state import State
-from allsum.collectives.health.wording import name_ranks
+from allsum.collectives.health.wording import damaged, name_ranks
 from allsum.errors import AllsumError
 
 T = TypeVar("T")
@@ -37,6 +38,16 @@ class Control:
 
     def all_gather(self, call: str, value: T) -> list[T]:
         return [pickle.loads(message.payload) for message in self.exchange(call, pickled(value))]
+
+    def read(self, payloads: Sequence[bytes | bytearray], kind: Any) -> list[Any]:
+        """Each rank's plain data, which must be of this type."""
+        values = []
+        for rank, payload in zip(self.state.members, payloads, strict=True):
+            try:
+                values.append(plain_data.decode(payload, kind))
+            except plain_data.DamagedMessage as error:
+                self.state.fail(damaged(rank, self.state.job.rank, error))
+        return values
 
     def together(self, call: str, attempt: Callable[[], T]) -> list[T]:
         """Gather what `attempt` returns on each rank. If it fails on any, all raise, and the communicator lives on."""

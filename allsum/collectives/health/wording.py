@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from allsum.errors import MismatchError, RankError
+from allsum.errors import MismatchError, RankError, RankLostError
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -46,6 +46,10 @@ def pair_mismatch(sender: int, sent: str, receiver: int, expected: str) -> Misma
 
 def counts_mismatch(sender: int, sent_bytes: int, receiver: int, expected_bytes: int) -> MismatchError:
     return pair_mismatch(sender, f"{sent_bytes} bytes in all_to_all", receiver, f"{expected_bytes} bytes")
+
+
+def damaged(sender: int, receiver: int, reason: object) -> RankLostError:
+    return RankLostError(f"a message from rank {sender} to rank {receiver} arrived damaged ({reason})", [sender])
 
 
 def for_members(error: RankError, members: Sequence[int], addition: str = "") -> RankError:

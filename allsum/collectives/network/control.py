@@ -1,26 +1,31 @@
-"""Agreement on each call, and the collectives on Python objects, over an engine on the host."""
+"""The openings of calls on the host, and the collectives on Python objects, over an engine."""
 
-import hashlib
+import functools
 import itertools
-import json
-import pickle
-import struct
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from allsum.collectives.control.base import Control, Message
+from allsum.collectives.control import plain_data
+from allsum.collectives.control.base import MOST_OBJECT_BYTES, Control, Message
 from allsum.collectives.health.state import State
-from allsum.collectives.health.wording import mismatch
-from allsum.collectives.network.engines.base import Buffer, EngineGroup, Pending
+from allsum.collectives.health.wording import damaged, mismatch
+from allsum.collectives.network.actions import Action, Hop, Tally, Vote, Wait
+from allsum.collectives.network.claims import BALLOT, Claim, difference
+from allsum.collectives.network.engines.base import Buffer, EngineGroup, EngineTransfer, Pending, Tag
+from allsum.collectives.network.opening import Opening
 from allsum.collectives.network.recorder import EngineRecorder
-from allsum.collectives.signature import IN_HANDLER
+from allsum.errors import RankError, RankLostError
 
-# After each round of an agreement, a rank has heard of this many times more ranks. More means fewer, longer rounds.
-RADIX = 8
+T = TypeVar("T")
+Step = Callable[[Any], object]  # a bound action. It takes the stream's handle, or None on the host
 
-_BALLOT = struct.Struct("16s??")  # a hash of the call; whether any rank differs; whether any has a payload
+# After each hop of a gather, a rank has the payloads of this many times more ranks.
+GATHER_RADIX = 8
+
+_LONGEST_TRANSFER_BYTES = 1 << 30  # MPI counts in 31 bits
 _POLL_SECONDS = 0.01
 
 
@@ -30,55 +35,85 @@ class NetworkControl(Control):
     def __init__(self, name: str, state: State, group: EngineGroup, has_gpu: bool) -> None:
         super().__init__(name, state)
         self.group, self.has_gpu = group, has_gpu
-        self.unchecked_digest = 0  # of the calls that started with no agreement. Each agreement compares it
-        self._ballot = np.zeros(_BALLOT.size, np.uint8)
-        self._rounds = []
-        reach = 1
-        while reach < self.size:
-            distances = range(reach, min(reach * RADIX, self.size), reach)
-            ballots = np.zeros((len(distances), _BALLOT.size), np.uint8)
-            sends = [group.send((self.rank + distance) % self.size, self._ballot) for distance in distances]
-            recvs = [group.receive((self.rank - d) % self.size, row) for d, row in zip(distances, ballots, strict=True)]
-            self._rounds.append((sends, recvs, ballots))
-            reach *= RADIX
-        state.connect(EngineRecorder(group))
+        self.unchecked_digest = 0  # of the calls that started with no opening. Each ballot holds it
+        self._pending: list[Pending] = []  # for the next `Wait`
+        self._claim, self._has_payload = Claim(""), False  # of the call that is being opened
+        self.arrange(block_size=1)
+        state.connect(EngineRecorder(group, state.members))
 
-    def agree(self, call: str, has_payload: bool = False, parts: Sequence[str] = ()) -> bool:
-        """Return once every rank has entered this same call, and say whether any has a payload.
+    def arrange(self, block_size: int) -> None:
+        """All ranks call this at the same point, once they know how they lie on machines."""
+        self.opening = Opening(self.size, self.rank, block_size, self.group.engine.needs_exact_lengths)
+        self.memory = np.zeros(self.opening.nbytes, np.uint8)
+        vote, *rest = self.opening.actions()
+        assert isinstance(vote, Vote)
+        self._vote, self._steps = vote, list(filter(None, (self.bind(action, self.memory) for action in rest)))
 
-        `call` may hold a checksum of some `parts`. An error then shows the first of those that differs.
-        """
-        state, call = self.state, call + IN_HANDLER * self.state.in_handler()
-        position = state.count(), self.unchecked_digest
-        own, differs = hashlib.blake2b(f"{position}{call}".encode(), digest_size=16).digest(), False
-        for sends, recvs, ballots in self._rounds:
-            _BALLOT.pack_into(self._ballot.data, 0, own, differs, has_payload)
-            self.wait(self.group.engine.start(sends, recvs))
-            for theirs, any_differs, any_payload in _BALLOT.iter_unpack(ballots.data):
-                differs, has_payload = differs or any_differs or theirs != own, has_payload or any_payload
-        if differs:
-            calls, positions = zip(*map(pickle.loads, self.gather(pickle.dumps((call, position)))), strict=True)
-            if len(set(positions)) == 1:
-                calls = self._first_difference(calls, parts)
-                state.fail(mismatch(dict(zip(state.members, calls, strict=True)), f"call {state.count()}"))
-            texts = [f"{count - 1} calls, the native ones with checksum {digest:08x}" for count, digest in positions]
-            state.fail(mismatch(dict(zip(state.members, texts, strict=True)), f"the calls before this {call}"))
-        return has_payload
+    def agree(self, claim: Claim, has_payload: bool = False) -> bool:
+        """Return once every rank has entered this same call, and say whether any has a payload."""
+        self.bind_vote(self._vote, claim, has_payload)(None)
+        for step in self._steps:
+            step(None)
+        return self._has_payload
 
-    def _first_difference(self, calls: tuple[str, ...], parts: Sequence[str]) -> tuple[str, ...]:
-        everyones = list(map(json.loads, self.gather(json.dumps(parts).encode())))
-        for texts in itertools.zip_longest(*everyones) if all(everyones) else ():
-            if len(set(texts)) > 1:
-                return tuple(text or call for text, call in zip(texts, calls, strict=True))
-        return calls
+    def bind_vote(self, vote: Vote, claim: Claim, has_payload: bool = False) -> Step:
+        state, summary, (_, offset, nbytes) = self.state, claim.summary(self.rank), vote.target
+        message = self.memory[offset : offset + nbytes]
+
+        def cast(_: None) -> None:
+            self._claim = claim.in_handler() if state.in_handler() else claim
+            digest, balance = summary if self._claim is claim else self._claim.summary(self.rank)
+            position = state.count() % 2**32 << 32 | self.unchecked_digest
+            message.fill(0)
+            BALLOT.pack_into(message.data, 0, digest, position, balance, False, has_payload)
+
+        return cast
+
+    def bind(self, action: Action, scratch: Buffer) -> Step | None:
+        """For the engine's hops and for tallies. None, if there is nothing to do."""
+        if isinstance(action, Tally):
+            return functools.partial(self._tally, action)
+        if isinstance(action, Wait):
+            return self._await_pending
+        if not (isinstance(action, Hop) and (action.sends or action.recvs)):
+            return None
+        areas = scratch, self.memory  # as `Area` has them
+        sends, recvs = (
+            [end(peer, areas[area][offset : offset + nbytes]) for peer, (area, offset, nbytes) in legs]
+            for end, legs in ((self.group.send, action.sends), (self.group.receive, action.recvs))
+        )
+        return self.in_background(self.group.engine.start, sends, recvs)
+
+    def in_background(self, start: Callable[..., Pending], *arguments: object) -> Step:
+        """A step that starts what the next `Wait` awaits."""
+        return lambda _: self._pending.append(start(*arguments))
 
     def exchange(self, call: str, payload: bytes = b"") -> list[Message]:
         self.state.check()
         try:
-            payloads = self.gather(payload) if self.agree(call, bool(payload)) else [payload] * self.size
+            payloads = self._gathered(payload) if self.agree(Claim(call), bool(payload)) else [payload] * self.size
         except BaseException as error:
             self.state.interrupted(error)
         return [Message(call, each) for each in payloads]
+
+    def all_gather(self, call: str, value: T) -> list[T]:
+        """For plain data only. Its tuples come back as lists."""
+        return self.read([message.payload for message in self.exchange(call, plain_data.encode(value))], object)
+
+    def gather(self, payload: bytes, payloads: list[bytes], tag: Tag = Tag.COLLECTIVE) -> Iterator[Pending]:
+        """Within a call that all ranks are in: the hops after which `payloads` holds every rank's."""
+        lengths = np.zeros(self.size, np.uint64)
+        lengths[0] = len(payload)
+        yield from self._circulate(lengths.view(np.uint8), range(0, lengths.nbytes + 1, lengths.itemsize), tag)
+        if lengths.max() > MOST_OBJECT_BYTES:
+            sender = self.state.members[(self.rank + int(lengths.argmax())) % self.size]
+            self.state.fail(damaged(sender, self.state.job.rank, f"it claims {lengths.max()} bytes"))
+        edges = list(itertools.accumulate(lengths.tolist(), initial=0))
+        data = np.empty(edges[-1], np.uint8)
+        data[: len(payload)].data[:] = payload
+        yield from self._circulate(data, edges, tag)
+        places = ((rank - self.rank) % self.size for rank in range(self.size))
+        payloads += (data[edges[place] : edges[place + 1]].tobytes() for place in places)
 
     def wait(self, pending: Pending, collective: bool = True) -> None:
         if not pending.wait(_POLL_SECONDS):
@@ -108,17 +143,51 @@ class NetworkControl(Control):
     def close(self) -> None:
         self.group.close()
 
-    def gather(self, payload: bytes) -> list[bytes]:
-        """Every rank's payload, within a call that all have agreed on."""
-        peers, lengths = sorted(self.group.peers), np.zeros((self.size, 1), np.uint64)
-        lengths[self.rank] = len(payload)
-        self._swap(peers, lengths[self.rank].view(np.uint8), lengths.view(np.uint8))
-        buffers = [np.empty(length, np.uint8) for length in lengths[:, 0]]
-        buffers[self.rank].data[:] = payload
-        self._swap(peers, buffers[self.rank], buffers)
-        return [buffer.tobytes() for buffer in buffers]
+    def _await_pending(self, _: None) -> None:
+        while self._pending:
+            self.wait(self._pending.pop())  # the engine first, since MPI moves bytes only while it is polled
 
-    def _swap(self, peers: Iterable[int], own: Buffer, theirs: Buffer | list[Buffer]) -> None:
-        sends = [self.group.send(peer, own) for peer in peers if own.size]
-        recvs = [self.group.receive(peer, theirs[peer]) for peer in peers if theirs[peer].size]
-        self.wait(self.group.engine.start(sends, recvs))
+    def _gathered(self, payload: bytes) -> list[bytes]:
+        payloads: list[bytes] = []
+        self.drive([self.gather(payload, payloads)], collective=True)
+        return payloads
+
+    def _circulate(self, data: Buffer, edges: Sequence[int], tag: Tag) -> Iterator[Pending]:
+        """Bruck's all-gather. `data` holds this rank's part, and has room for each following rank's."""
+
+        def transfers(
+            end: Callable[..., EngineTransfer], distance: int, first: int, count: int
+        ) -> list[EngineTransfer]:
+            part, peer = data[edges[first] : edges[first + count]], (self.rank + distance) % self.size
+            step = _LONGEST_TRANSFER_BYTES
+            return [end(peer, part[start : start + step], tag) for start in range(0, part.size, step)]
+
+        reach = 1
+        while reach < self.size:
+            sends, recvs = [], []
+            for distance in range(reach, min(reach * GATHER_RADIX, self.size), reach):
+                count = min(reach, self.size - distance)
+                sends += transfers(self.group.send, -distance, 0, count)
+                recvs += transfers(self.group.receive, distance, distance, count)
+            yield self.group.engine.start(sends, recvs)
+            reach *= GATHER_RADIX
+
+    def _tally(self, tally: Tally, _: None) -> None:
+        memory = self.memory.data
+        ballots = (BALLOT.unpack_from(memory, region.offset) for region in tally.ballots)
+        digests, positions, balances, differences, payloads = zip(*ballots, strict=True)
+        differs = any(differences) or len(set(digests)) > 1 or len(set(positions)) > 1
+        balance, self._has_payload = sum(balances) % 2**64, any(payloads)
+        BALLOT.pack_into(memory, tally.target.offset, digests[0], positions[0], balance, differs, self._has_payload)
+        if tally.final and (differs or balance):
+            self.state.fail(self._explain())
+
+    def _explain(self) -> RankError:
+        """All ranks have found that their ballots differ."""
+        state, own = self.state, plain_data.encode((self._claim, (self.state.count(), self.unchecked_digest)))
+        claims, positions = zip(*self.read(self._gathered(own), tuple[Claim, tuple[int, int]]), strict=True)
+        if len(set(positions)) > 1:
+            texts = [f"{count - 1} calls, the native ones with checksum {digest:08x}" for count, digest in positions]
+            return mismatch(dict(zip(state.members, texts, strict=True)), f"the calls before this {self._claim.call}")
+        where = f"call {state.count()}"
+        return difference(state.members, claims, where) or RankLostError(f"a message of {where} arrived damaged")

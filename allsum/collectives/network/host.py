@@ -1,57 +1,66 @@
 """Host arrays over MPI or Gloo."""
 
-import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from allsum.collectives.algorithms.selection import host_function
-from allsum.collectives.memory.host import require_room
-from allsum.collectives.network import staging
-from allsum.collectives.network.control import NetworkControl
+from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
+from allsum.collectives.memory.host import HostMemory, require_room
+from allsum.collectives.memory.segments import Mapping
+from allsum.collectives.network import signals, staging
+from allsum.collectives.network.actions import Action, NativeSum, Piece, Signal, Vote
+from allsum.collectives.network.claims import Claim
+from allsum.collectives.network.control import NetworkControl, Step
 from allsum.collectives.network.engines.base import BackgroundCall, Pending, Reducer, Tag
-from allsum.collectives.network.schedule import PADDING_BYTES, Hop, NativeSum, Piece
+from allsum.collectives.network.schedule import Inside, Scheduler, Windows
 from allsum.collectives.network.topology import Topology
-from allsum.collectives.network.transport import Action, EngineTransport, header_of
+from allsum.collectives.network.transport import EngineTransport, header_of
 from allsum.collectives.plan import Plan
 from allsum.collectives.requests import Request, Span, Transfer
-from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
 from allsum.runtime.arrays import Array, View
 
 # Larger windows pay less often for the latency of their hops. Smaller ones stay in the processor's cache.
-WINDOW_BYTES, LEAST_SLOT_BYTES = 4 << 20, 64 << 10
+WINDOW_BYTES, LEAST_PIECE_BYTES = 8 << 20, 16 << 10
 
-_HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+
+def scheduler_for(topology: Topology, control: NetworkControl, inside: Inside) -> Scheduler:
+    windows = Windows(control.group.engine.single_window_bytes, WINDOW_BYTES, LEAST_PIECE_BYTES)
+    return Scheduler(topology, control.rank, control.opening, windows, inside)
 
 
 class HostTransport(EngineTransport):
     gpu = None
 
-    def __init__(
-        self, control: NetworkControl, topology: Topology, local: PeerMemoryTransport | None, token: str
-    ) -> None:
-        """`token` is equal on all ranks, and names this communicator to the engine."""
-        super().__init__(control, topology, local, WINDOW_BYTES, LEAST_SLOT_BYTES)
+    def __init__(self, control: NetworkControl, scheduler: Scheduler, scratches: Sequence[Mapping], token: str) -> None:
+        """`scratches` are those of this machine's ranks, if they share any. `token` names the group to the engine."""
+        super().__init__(control, scheduler, None)
         self._group, self._engine, self._token = control.group, control.group.engine, token
-        self.name = self._engine.name
-        self._memory = np.zeros(self.scheduler.scratch_bytes, np.uint8)
-        self.scratch = self._memory.ctypes.data
+        self.name, self._scratches = self._engine.name, scratches
+        if scratches:
+            own = scratches[self._neighbours[control.rank]]
+            self._memory = HostMemory().array(own.address, own.nbytes, own)
+        else:
+            self._memory = np.zeros(scheduler.scratch_bytes, np.uint8)
+        self.bases = self._memory.ctypes.data, control.memory.ctypes.data
+        self.shared_bases = [each.address for each in scratches] or self.bases[:1]
+        ends = (each.address + each.nbytes - signals.room_for(len(scratches)) for each in scratches)
+        rooms = dict(zip(self._in_engine(scheduler.neighbours), ends, strict=False))
+        self._signals = signals.Signals(self._engine.rank, rooms) if scratches else None
         self._reducer: Reducer | None = None
 
     def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
-        op = request.signature.op
+        op, claim = request.signature.op, self._claim(request)
         native = request.signature.algorithm == "native" and op is not None and self._engine.reduces(request.dtype, op)
-        call, agree = self._agreement(request)
-        actions = self._staged(request, x, out, native)
+        scheduled = self._scheduled(request, x, out, native)
+        steps = list(filter(None, (each if callable(each) else self._bind(each, claim) for each in scheduled)))
 
         def carry_out() -> None:
-            agree()
-            for action in actions:
-                action(None)
+            for step in steps:
+                step(None)
 
-        return Plan("native" if native else "staged", self.name, call, run=self._guarded(carry_out))
+        return Plan("native" if native else "staged", self.name, claim.call, run=self._guarded(carry_out))
 
     def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         pairs, queues = self._pairs_with_self(transfers), self._queues(transfers)
@@ -70,12 +79,11 @@ class HostTransport(EngineTransport):
         pass
 
     def finish(self) -> None:
-        self._stages.clear()
         if self._reducer:
             self._reducer.close()
 
     def close(self) -> None:
-        del self._memory
+        del self._memory, self._scratches
 
     def _guarded(self, carry_out: Callable[[], None]) -> Callable[[None], None]:
         def run(_: None) -> None:
@@ -107,13 +115,13 @@ class HostTransport(EngineTransport):
                 yield start(opening, [])
 
     def _chunks(self, transfer: Transfer) -> Iterator[tuple[Array, Span]]:
-        nbytes = transfer.array[1].nbytes
-        buffer = np.empty(min(nbytes, WINDOW_BYTES) + PADDING_BYTES, np.uint8)
-        return ((buffer, Span(start, min(WINDOW_BYTES, nbytes - start))) for start in range(0, nbytes, WINDOW_BYTES))
+        nbytes, step = transfer.array[1].nbytes, WINDOW_BYTES
+        buffer = np.empty(min(nbytes, step) + VECTOR_BYTES, np.uint8)
+        return ((buffer, Span(start, min(step, nbytes - start))) for start in range(0, nbytes, step))
 
     def _copy(self, transfer: Transfer, span: Span, buffer: Array) -> None:
-        for action in self._copies(transfer.array, [Piece(span, 0)], buffer.ctypes.data, not transfer.sending):
-            action(None)
+        for step in self._copies(transfer.array, [Piece(span, 0)], buffer.ctypes.data, not transfer.sending):
+            step(None)
 
     def _allocate(self, nbytes: int) -> Array:
         require_room(nbytes)
@@ -122,27 +130,28 @@ class HostTransport(EngineTransport):
         except MemoryError as error:
             raise AllsumError(str(error)) from None
 
-    def _kernel(self, task: staging.Task) -> Action:
-        kernel = _HostFunction(host_function(task.source))
-        return lambda _: kernel(task.parameters)
+    def _kernel(self, task: staging.Task) -> Step:
+        kernel = staging.on_host(task)
+        return lambda _: kernel()
 
-    def _hop(self, hop: Hop) -> Action:
-        sends = [self._group.send(peer, self._bytes(span)) for peer, span in hop.sends]
-        recvs = [self._group.receive(peer, self._bytes(span)) for peer, span in hop.recvs]
-        return lambda _: self.control.wait(self._engine.start(sends, recvs))
+    def _bind(self, action: Action, claim: Claim) -> Step | None:
+        if isinstance(action, Vote):
+            return self.control.bind_vote(action, claim)
+        if isinstance(action, Signal):
+            assert self._signals
+            return self.control.in_background(self._signals.give, self._in_engine(action.peers))
+        if isinstance(action, NativeSum):
+            return functools.partial(self._native_sum, action)
+        return self.control.bind(action, self._memory)
 
-    def _native_sum(self, stage: NativeSum, request: Request) -> Action:
-        def action(_: None) -> None:
-            if self._reducer is None:
-                self.control.wait(
-                    connecting := BackgroundCall(lambda: self._engine.reducer(self._group.ranks, self._token))
-                )
-                self._reducer = connecting.result
-            assert self._reducer
-            assert request.signature.op
-            self.control.wait(self._reducer.start(self._bytes(stage.span), request.dtype, request.signature.op))
+    def _in_engine(self, ranks: Iterable[int]) -> list[int]:
+        return [self._group.ranks[rank] for rank in ranks]
 
-        return action
-
-    def _bytes(self, span: Span) -> Array:
-        return self._memory[span.offset : span.offset + span.nbytes]
+    def _native_sum(self, action: NativeSum, _: None) -> None:
+        if self._reducer is None:
+            connecting = BackgroundCall(lambda: self._engine.reducer(self._group.ranks, self._token))
+            self.control.wait(connecting)
+            self._reducer = connecting.result
+        assert self._reducer
+        offset, nbytes = action.region.offset, action.region.nbytes
+        self.control.wait(self._reducer.start(self._memory[offset : offset + nbytes], *action.arithmetic))

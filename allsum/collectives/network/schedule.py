@@ -1,211 +1,361 @@
-"""One rank's part in a collective, as moves and folds of its scratch memory. Nothing here touches an array.
+"""One rank's part in a collective, as a list of actions. Nothing here touches an array or an engine.
 
-A message goes through a window at a time. A window is packed into a row of pieces, one for each rank, and then:
+A small call travels whole in the opening. A larger one follows it in windows. A window is a row of pieces, one for each
+rank, which moves through the teams of topology.py:
 
-  reduce   1. each block sums its ranks' rows, unrounded, a run on each rank        on the machine
-           2. each piece's owner gets it from every block, and finishes the tree     between machines
-  spread   3. the owner sends its piece to one rank of every machine                 between machines
-           4. those ranks hand their runs to their neighbours                        on the machine
+  reduce   each team shares out the row, and sums its smaller teams' partial results, from the blocks up to all ranks
+  spread   each team hands the row to its smaller teams, from all ranks down to the machines, and then to each rank
 
-An all-reduce is both. Reduce-scatter and all-gather are one each. The rest add or consist of direct sends.
+An all-reduce is both. Reduce-scatter and all-gather are one each. A root takes the place of one half with its own path
+through the tree, and the rest are direct sends.
+
+A window takes turns, each of which ends with a hop of the engine. Successive windows are one turn apart, share that
+hop, and each has a bank of the scratch. So while one crosses the network, the next is reduced inside the machine and
+the last is spread.
 """
 
+import enum
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.algorithms.device.workspace import round_up
-from allsum.collectives.network.topology import Topology, cut_tree
+from allsum.collectives.algorithms.selection import LINE_BYTES
+from allsum.collectives.network.actions import (
+    Action,
+    Area,
+    Arithmetic,
+    Copy,
+    Fold,
+    Hop,
+    Leg,
+    NativeSum,
+    Piece,
+    Region,
+    Signal,
+    Wait,
+)
+from allsum.collectives.network.opening import Opening
+from allsum.collectives.network.topology import Team, Topology
 from allsum.collectives.requests import NOTHING, Request, Span
-from allsum.runtime.dtypes import DType
-
-PADDING_BYTES = 64  # pieces start on multiples of this in the scratch, so kernels there have no ragged ends
-_LEAST_PIECE_BYTES = 16 << 10  # a smaller message has fewer owners, and so takes fewer transfers
 
 
-class Leg(NamedTuple):
-    peer: int
-    span: Span  # of the scratch
+class Windows(NamedTuple):
+    """A message of `n` times `single_bytes` has about `√n` windows, which weighs their fixed cost against overlap."""
+
+    single_bytes: int
+    most_bytes: int
+    least_piece_bytes: int  # for each rank, in the largest window
 
 
-class Hop(NamedTuple):
-    sends: tuple[Leg, ...]
-    recvs: tuple[Leg, ...]
+class Inside(enum.Enum):
+    """How bytes travel between the ranks of a machine."""
+
+    ENGINE = enum.auto()
+    KERNELS = enum.auto()  # allsum's own, which can take them from a caller's array to a peer's
+    SHARED = enum.auto()  # ranks read each other's rows
 
 
-class Fold(NamedTuple):
-    """Combine operands that lie `stride` apart from `first`, but for this rank's own. All are scratch offsets."""
-
-    first: int
-    stride: int
-    own_index: int  # or -1
-    own: int
-    target: int
-    nbytes: int  # of an operand that is not wide
-    merges: tuple[int, ...]  # as in `cut_tree`
-    wide: tuple[bool, ...]  # whether each operand is a partial result
-    final: bool  # whether the result is rounded
-
-
-class NativeSum(NamedTuple):
-    """The engine's own all-reduce, in place."""
-
-    span: Span
-
-
-Stage = Hop | Fold | NativeSum
-
-
-class Piece(NamedTuple):
-    span: Span  # of a caller's array
-    offset: int  # in the scratch
-
-
-class Window(NamedTuple):
-    packs: tuple[Piece, ...]
-    stages: tuple[Stage, ...]
-    unpacks: tuple[Piece, ...]
-
-
-def widening(dtype: DType, op: str | None) -> int:
-    """How many times larger a partial result is than an element. See `Wide` in reduction.cuh."""
-    if op is None or dtype.kind == "complex":
-        return 1
-    return max(4 // dtype.itemsize, 1) if dtype.kind == "float" else 8 // dtype.itemsize if op == "avg" else 1
-
-
-class _Row:
-    """Pieces side by side in the scratch, from `start`."""
-
-    def __init__(self, topology: Topology, by_rank: Sequence[Span], start: int = 0) -> None:
-        self._topology, self._by_rank = topology, by_rank
-        padded = (round_up(by_rank[owner].nbytes, PADDING_BYTES) for owner in topology.owners)
-        self._edges = list(itertools.accumulate(padded, initial=start))
-
-    def span(self, run: range) -> Span:
-        return Span(self._edges[run.start], self._edges[run.stop] - self._edges[run.start])
-
-    def of(self, rank: int) -> Span:
-        position = self._topology.positions[rank]
-        return self.span(range(position, position + 1))
-
-    def pieces(self, ranks: Iterable[int], spans: Sequence[Span] | None = None) -> tuple[Piece, ...]:
-        spans = spans or self._by_rank
-        return tuple(Piece(spans[rank], self.of(rank).offset) for rank in ranks if spans[rank].nbytes)
+class Message(NamedTuple):
+    request: Request
+    flat_x: bool = False  # whether the array is contiguous and aligned, so that kernels can use it where it is
+    flat_out: bool = False
+    native: bool = False
 
 
 class Scheduler:
-    def __init__(self, topology: Topology, rank: int, slot_bytes: int) -> None:
-        """The scratch holds a row, then what arrives, then a block's partial result. No piece exceeds a slot."""
-        self.topology, self.rank, self._slot_bytes = topology, rank, slot_bytes
-        self._everyone = range(topology.size)
-        self._arrivals = topology.size * slot_bytes
-        self._partial = self._arrivals + (topology.size + len(topology.block_of(rank))) * slot_bytes
-        self.scratch_bytes = self._partial + -(-topology.size // 2) * slot_bytes
+    def __init__(self, topology: Topology, rank: int, opening: Opening, windows: Windows, inside: Inside) -> None:
+        self.topology, self.rank, self.opening, self._windows, self.inside = topology, rank, opening, windows, inside
+        self.reducing, self.spreading = topology.reducing.levels(rank), topology.spreading.levels(rank)
+        size, self.neighbours = topology.size, topology.neighbours[rank]
+        self._slot_bytes = round_up(max(windows.most_bytes // size, windows.least_piece_bytes), 8 * LINE_BYTES)
+        merging = [team for _, team in self.reducing if len(team.children) > 1 or team is topology.reducing]
+        slots = sum((len(team.children) + 1) * len(team.run_of(rank, size)) for team in merging)
+        turns = max(len(self.reducing), len(self.spreading)) + len(self.spreading) + 1
+        # A neighbour has finished with a row once it has signalled in the second window after it.
+        self.banks = max(turns + {Inside.ENGINE: 0, Inside.KERNELS: -2, Inside.SHARED: 2}[inside], 2)
+        # The banks' rows come first, so that they lie alike on all ranks.
+        self.row_bytes = size * self._slot_bytes
+        self.rest_bytes = max(slots, size) * self._slot_bytes
+        self.scratch_bytes = self.banks * (self.row_bytes + self.rest_bytes)
 
-    def windows(self, request: Request, native: bool = False) -> Iterator[Window]:
-        pattern, root, everyone = request.pattern, request.signature.root, self._everyone
-        factor = widening(request.dtype, None if native else request.signature.op)
-        step = self._slot_bytes // factor
-        if pattern.is_whole:
-            for spans in self._cut_evenly(request.message_bytes, step):
-                row = _Row(self.topology, spans)
-                pieces = row.pieces(everyone)
-                if pattern.from_root:
-                    stages = (self._between(root, row, outward=True), *self._spread(row, skipped=root))
-                    yield Window(pieces if self.rank == root else (), stages, pieces)
-                    continue
-                onward = (self._between(root, row, outward=False),) if pattern.to_root else self._spread(row)
-                stages = self._native(row) if native else (*self._reduce(row, factor), *onward)
-                yield Window(pieces, stages, () if request.result_shape is None else pieces)
+    def actions(self, messages: Sequence[Message]) -> Iterator[Action]:
+        """A call has one message, or as a container one for each dtype."""
+        if len(messages) == 1 and not messages[0].native and (cargo := self.opening.cargo_of(messages[0].request)):
+            yield from self.opening.actions(cargo)
             return
-        for start in range(0, max(span.nbytes for span in (*request.sends, *request.receives)), step):
-            sends, receives = _clip(request.sends, start, step), _clip(request.receives, start, step)
-            if pattern.reduces:
-                row = _Row(self.topology, sends)
-                stages = self._native(row) if native else self._reduce(row, factor)
-                yield Window(row.pieces(everyone), stages, row.pieces([self.rank], receives))
-            elif not (pattern.splits or pattern.to_root):
-                row = _Row(self.topology, receives)
-                yield Window(row.pieces([self.rank], sends), self._spread(row), row.pieces(everyone))
+        cuts = ((index, message, span) for index, message in enumerate(messages) for span in self._cut(message))
+        windows = (
+            _Window(self, count % self.banks, index, message).actions(span)
+            for count, (index, message, span) in enumerate(cuts)
+        )
+        yield from self._beside_opening(_in_turns(windows))
+
+    def _beside_opening(self, actions: Iterator[Action]) -> Iterator[Action]:
+        """Once a machine's ranks agree, their kernels can begin while the opening's last hop is under way."""
+        opening = list(self.opening.actions())
+        if self.inside is Inside.KERNELS and self.opening.first_width == self.topology.machine_size:
+            split = max(index for index, action in enumerate(opening) if isinstance(action, Wait))
+            yield from opening[:split]
+            del opening[:split]
+            for action in actions:
+                if _ends_turn(action):
+                    opening.append(action)
+                    break
+                yield action
+        yield from opening
+        yield from actions
+
+    def _cut(self, message: Message) -> Iterator[Span]:
+        """The part that each window takes, of a whole message or else of every rank's span."""
+        request, size = message.request, self.topology.size
+        most_bytes = self._slot_bytes // _arithmetic(request).widening if request.pattern.reduces else self._slot_bytes
+        nbytes, pieces = request.longest_bytes, size if request.pattern.is_whole else 1
+        if request.has_private_counts:
+            nbytes, step = max(span.nbytes for span in (*request.sends, *request.receives)), most_bytes
+        else:
+            wanted = 1 if message.native else round(math.sqrt(nbytes * size / pieces / self._windows.single_bytes))
+            count = max(wanted, -(-nbytes // (most_bytes * pieces)), 1)
+            step = round_up(max(-(-nbytes // count), 1), LINE_BYTES * pieces)
+        return (Span(start, min(step, nbytes - start)) for start in range(0, nbytes, step))
+
+
+class _Row:
+    """Pieces side by side, each padded to whole vectors."""
+
+    def __init__(self, edge: Callable[[int], int], region: Region) -> None:
+        self.edge, self._region = edge, region
+
+    def __call__(self, run: range) -> Region:
+        return self._region.part(self.edge(run.start), self.edge(run.stop) - self.edge(run.start))
+
+    def moved(self, region: Region, start: int = 0, widening: int = 1) -> "_Row":
+        """The same row, with the piece at `start` first in `region`."""
+        return _Row(lambda position: (self.edge(position) - self.edge(start)) * widening, region)
+
+
+class _Window:
+    def __init__(self, scheduler: Scheduler, bank: int, index: int, message: Message) -> None:
+        self._scheduler, self._index, self._message = scheduler, index, message
+        self._rank, self._size, self._request = scheduler.rank, scheduler.topology.size, message.request
+        self._top, self._row_at = scheduler.topology.spreading, bank * scheduler.row_bytes
+        self._free = scheduler.banks * scheduler.row_bytes + bank * scheduler.rest_bytes
+        self._shares = scheduler.inside is Inside.SHARED
+
+    def actions(self, span: Span) -> Iterator[Action]:
+        pattern = self._request.pattern
+        if pattern.is_whole:
+            return self._whole(span)
+        sends, receives = _clip(self._request.sends, span), _clip(self._request.receives, span)
+        if pattern.reduces:
+            return self._reduce_scatter(sends, receives)
+        return self._direct(sends, receives) if pattern.splits or pattern.to_root else self._all_gather(sends, receives)
+
+    def _whole(self, span: Span) -> Iterator[Action]:
+        scheduler, message = self._scheduler, self._message
+        pattern, root = self._request.pattern, self._request.signature.root
+        padded_bytes, step = round_up(span.nbytes, VECTOR_BYTES), round_up(-(-span.nbytes // self._size), VECTOR_BYTES)
+        row = _Row(
+            lambda position: min(position * step, padded_bytes), Region(Area.SCRATCH, self._row_at, padded_bytes)
+        )
+        everything, is_root = range(self._size), self._rank == root
+
+        def copy(run: range, unpacks: bool, area: int = Area.SCRATCH) -> Copy:
+            start, stop = (min(row.edge(position), span.nbytes) for position in (run.start, run.stop))
+            return self._copy([Piece(Span(span.offset + start, stop - start), row(run).offset)], unpacks, area)
+
+        def in_place(area: Area, is_flat: bool) -> _Row | None:
+            """Only allsum's own kernels may touch the caller's arrays, and they take whole vectors."""
+            usable = is_flat and scheduler.inside is not Inside.ENGINE and padded_bytes == span.nbytes
+            return row.moved(Region(area, span.offset, span.nbytes)) if usable else None
+
+        if message.native:
+            yield from (copy(everything, unpacks=False), NativeSum(_arithmetic(self._request), row(everything)))
+            yield copy(range(0) if self._request.result_shape is None else everything, unpacks=True)
+            return
+        block, machine = scheduler.reducing[0][1], scheduler.spreading[0][1]
+        x = in_place(Area.X, message.flat_x and pattern.reduces and len(block.ranks) > 1)
+        out = in_place(Area.OUT, message.flat_out and not (self._shares or (pattern.from_root and is_root)))
+        if not x and (is_root or not pattern.from_root):
+            yield copy(everything, unpacks=False)
+        elif x and self._shares:
+            kept = self._run(block)
+            yield from (copy(run, unpacks=False) for run in (range(kept.start), range(kept.stop, self._size)))
+        yield from self._from_root(root, row) if pattern.from_root else self._reduce(x or row, row)
+        if not pattern.to_root:
+            yield from self._spread(row, out or row, root)
+            yield from (copy(run, True, area) for area, run in self._holders(self._run(machine) if out else everything))
+        else:
+            yield from self._to_root(root, row, out or row)
+            yield copy(range(0) if not is_root else self._run(machine) if out else everything, unpacks=True)
+
+    def _reduce_scatter(self, sends: Sequence[Span], receives: Sequence[Span]) -> Iterator[Action]:
+        row = self._row_of(sends)
+        yield self._copy_pieces(row, sends, range(self._size), unpacks=False)
+        if self._message.native:
+            yield NativeSum(_arithmetic(self._request), row(range(self._size)))
+        else:
+            yield from self._reduce(row, row)
+        yield self._copy_pieces(row, receives, [self._rank], unpacks=True)
+
+    def _all_gather(self, sends: Sequence[Span], receives: Sequence[Span]) -> Iterator[Action]:
+        row = self._row_of(receives)
+        yield self._copy_pieces(row, sends, [self._rank], unpacks=False)
+        yield from self._spread(row, row)
+        for area, run in self._holders(range(self._size)):
+            yield self._copy_pieces(row, receives, self._top.ranks[run.start : run.stop], True, area)
+
+    def _direct(self, sends: Sequence[Span], receives: Sequence[Span]) -> Iterator[Action]:
+        outgoing, incoming = self._row_of(sends), self._row_of(receives, is_second=True)
+        runs = {peer: self._top.run_of(peer, self._size) for peer in range(self._size) if peer != self._rank}
+        yield self._copy_pieces(outgoing, sends, range(self._size), unpacks=False)
+        leaving, arriving = ([Leg(peer, row(run)) for peer, run in runs.items()] for row in (outgoing, incoming))
+        yield from self._hop(leaving, arriving, on_machine=False)
+        yield self._copy_pieces(incoming, receives, runs, unpacks=True)
+        yield self._copy_pieces(outgoing, receives, [self._rank], unpacks=True)
+
+    def _reduce(self, held: _Row, row: _Row) -> Iterator[Action]:
+        """From this rank's input, which is `held`, to its own piece of the result in `row`."""
+        arithmetic = _arithmetic(self._request)
+        for level, (child, team) in enumerate(self._scheduler.reducing):
+            run, final, widening = self._run(team), team is self._scheduler.topology.reducing, arithmetic.widening
+            if len(team.children) == 1 and not final:
+                yield from self._hop((), (), on_machine=level == 0)
+                continue
+            wide = tuple(len(each.ranks) > 1 for each in team.children)
+            kept, target = self._run(child), row if final else self._room_for(row, run, widening)
+            if level == 0 and self._shares:
+                arrivals = [row.moved(Region(self._area_of(rank), self._row_at, 0)) for rank in sorted(team.ranks)]
+                yield Signal(frozenset(team.ranks) - {self._rank})
             else:
-                yield self._direct(sends, receives)
+                arrivals = [self._room_for(row, run, widening if is_wide else 1) for is_wide in wide]
+                recvs = (leg for pair in zip(team.children, arrivals, strict=True) for leg in self._legs(run, *pair))
+                yield from self._hop(self._legs(kept, team, held), recvs, on_machine=level == 0)
 
-    def _cut_evenly(self, nbytes: int, most_bytes: int) -> Iterator[list[Span]]:
-        size = self.topology.size
-        for start in range(0, nbytes, most_bytes * size):
-            length = min(nbytes - start, most_bytes * size)
-            step = min(max(round_up(-(-length // size), PADDING_BYTES), _LEAST_PIECE_BYTES), most_bytes)
-            offsets = (position * step for position in self.topology.positions)
-            yield [Span(start + at, min(step, length - at)) if at < length else NOTHING for at in offsets]
+            # The fold takes what this rank has kept of its own operand from where it is.
+            edges = sorted({run.start, run.stop, *(edge for edge in (kept.start, kept.stop) if edge in run)})
+            for part in itertools.starmap(range, itertools.pairwise(edges)):
+                operands = [arrived(part) for arrived in arrivals]
+                if part.start in kept:
+                    operands[team.children.index(child)] = held(part)
+                if nbytes := row(part).nbytes:
+                    yield Fold(arithmetic, nbytes, tuple(operands), team.merges, wide, target(part), final)
+            held = target
 
-    def _reduce(self, row: _Row, factor: int) -> tuple[Stage, ...]:
-        topology, rank = self.topology, self.rank
-        block = topology.block_of(rank)
-        run = topology.run_of(rank, block)
-        mine, own = row.span(run), row.of(rank)
-        stages: list[Stage] = []
-        if len(block) > 1:
-            sends = (Leg(peer, row.span(topology.run_of(peer, block))) for peer in block)
-            recvs = (Leg(peer, Span(self._arrivals + i * mine.nbytes, mine.nbytes)) for i, peer in enumerate(block))
-            merges = tuple(cut_tree(block, lambda ranks: len(ranks) == 1)[1])
-            places = self._arrivals, mine.nbytes, block.index(rank), mine.offset, self._partial
-            stages += self._hop(sends, recvs), Fold(*places, mine.nbytes, merges, (False,) * len(block), final=False)
+    def _spread(self, row: _Row, out: _Row, root: int = -1) -> Iterator[Action]:
+        """The teams of a `root` have the row already. The last hop delivers to `out`, unless rows are shared."""
+        for level, (child, team) in reversed(list(enumerate(self._scheduler.spreading))):
+            if level == 0 and self._shares:
+                yield Signal(frozenset(team.ranks) - {self._rank})
+                return
+            lacking = [each for each in team.children if root not in each.places]
+            sends = (leg for each in lacking for leg in self._legs(self._run(team), each, row))
+            recvs = self._legs(self._run(child), team, row if level else out) if child in lacking else ()
+            yield from self._hop(sends, recvs, on_machine=level == 0)
 
-        def partial_for(owner: int) -> Span:
-            piece = row.of(owner)
-            if len(block) == 1:
-                return piece
-            return Span(self._partial + (piece.offset - mine.offset) * factor, piece.nbytes * factor)
+    def _from_root(self, root: int, row: _Row) -> Iterator[Action]:
+        for level, (child, team) in enumerate(self._top.levels(root)):
+            yield from self._move(child, team, row, row, on_machine=level == 0)
 
-        wide, stride = tuple(len(each) > 1 for each in topology.blocks), own.nbytes * factor
-        keepers = [topology.keeper(topology.positions[rank], each) for each in topology.blocks]
-        sends = (Leg(owner, partial_for(owner)) for owner in topology.owners[run.start : run.stop])
-        recvs = (
-            Leg(keeper, Span(self._arrivals + index * stride, stride if wide[index] else own.nbytes))
-            for index, keeper in enumerate(keepers)
-        )
-        kept = (keepers.index(rank), partial_for(rank).offset) if rank in keepers else (-1, 0)
-        fold = Fold(self._arrivals, stride, *kept, own.offset, own.nbytes, tuple(topology.merges), wide, final=True)
-        return *stages, self._hop(sends, recvs), fold
+    def _to_root(self, root: int, row: _Row, out: _Row) -> Iterator[Action]:
+        for level, (child, team) in reversed(list(enumerate(self._top.levels(root)))):
+            yield from self._move(team, child, row, row if level else out, on_machine=level == 0)
 
-    def _spread(self, row: _Row, skipped: int | None = None) -> tuple[Stage, ...]:
-        """Give every rank the whole row. The rank `skipped` has it already, but passes its run on like any other."""
-        topology, rank = self.topology, self.rank
-        neighbours = topology.neighbours[rank]
-        run = topology.run_of(rank, neighbours)
-        keepers = (topology.keeper(topology.positions[rank], machine) for machine in topology.machines)
-        across = self._hop(
-            (Leg(keeper, row.of(rank)) for keeper in keepers if keeper != skipped),
-            (Leg(owner, row.of(owner)) for owner in topology.owners[run.start : run.stop] if rank != skipped),
-        )
-        within = self._hop(
-            (Leg(peer, row.span(run)) for peer in neighbours if peer != skipped),
-            (Leg(peer, row.span(topology.run_of(peer, neighbours))) for peer in neighbours if rank != skipped),
-        )
-        return across, within
+    def _move(self, source: Team, target: Team, old: _Row, new: _Row, on_machine: bool) -> Iterator[Action]:
+        sends, recvs = self._legs(self._run(source), target, old), self._legs(self._run(target), source, new)
+        return self._hop(sends, recvs, on_machine)
 
-    def _between(self, root: int, row: _Row, outward: bool) -> Hop:
-        """Each piece goes from the root to its owner, or the other way."""
-        legs = [Leg(rank, row.of(rank)) for rank in self._everyone] if self.rank == root else []
-        legs = legs or [Leg(root, row.of(self.rank))]
-        return self._hop(legs, ()) if outward == (self.rank == root) else self._hop((), legs)
+    def _hop(self, sends: Iterable[Leg], recvs: Iterable[Leg], on_machine: bool) -> Iterator[Action]:
+        """`on_machine` says that no rank's legs leave its machine."""
+        near = self._scheduler.neighbours if self._scheduler.inside is Inside.KERNELS else ()
+        ends = [[leg for leg in legs if leg.region.nbytes] for legs in (sends, recvs)]
 
-    def _native(self, row: _Row) -> tuple[Stage, ...]:
-        return (NativeSum(row.span(self._everyone)),)
+        def only(is_near: bool) -> Hop:
+            sends, recvs = (tuple(leg for leg in legs if (leg.peer in near) == is_near) for legs in ends)
+            return Hop(sends, recvs, by_engine=not is_near)
 
-    def _direct(self, sends: Sequence[Span], receives: Sequence[Span]) -> Window:
-        outgoing, incoming = _Row(self.topology, sends), _Row(self.topology, receives, self._arrivals)
-        peers = [peer for peer in self._everyone if peer != self.rank]
-        hop = self._hop((Leg(p, outgoing.of(p)) for p in peers), (Leg(p, incoming.of(p)) for p in peers))
-        unpacks = incoming.pieces(peers) + outgoing.pieces([self.rank], receives)
-        return Window(outgoing.pieces(self._everyone), (hop,), unpacks)
+        if near:
+            yield only(True)
+        if not (on_machine and near):
+            yield only(False)
 
-    def _hop(self, sends: Iterable[Leg], recvs: Iterable[Leg]) -> Hop:
-        return Hop(
-            *(tuple(leg for leg in legs if leg.span.nbytes and leg.peer != self.rank) for legs in (sends, recvs))
-        )
+    def _holders(self, run: range) -> list[tuple[int, range]]:
+        """The areas in which `_spread` has left this run of the row, each with its part."""
+        if not self._shares:
+            return [(Area.SCRATCH, run)]
+        return [(self._area_of(rank), part) for rank, part in self._scheduler.spreading[0][1].holders(run, self._size)]
+
+    def _area_of(self, neighbour: int) -> int:
+        return Area.NEIGHBOURS + self._scheduler.neighbours.index(neighbour)
+
+    def _legs(self, run: range, team: Team, row: _Row) -> list[Leg]:
+        """With each other rank that holds some of `run` when `team` shares out the row."""
+        return [Leg(peer, row(part)) for peer, part in team.holders(run, self._size) if peer != self._rank]
+
+    def _run(self, team: Team) -> range:
+        return team.run_of(self._rank, self._size)
+
+    def _take(self, nbytes: int) -> Region:
+        start, self._free = self._free, self._free + round_up(nbytes, LINE_BYTES)
+        return Region(Area.SCRATCH, start, nbytes)
+
+    def _room_for(self, row: _Row, run: range, widening: int) -> _Row:
+        return row.moved(self._take(row(run).nbytes * widening), run.start, widening)
+
+    def _row_of(self, spans: Sequence[Span], is_second: bool = False) -> _Row:
+        padded = (round_up(spans[rank].nbytes, VECTOR_BYTES) for rank in self._top.ranks)
+        *_, nbytes = edges = list(itertools.accumulate(padded, initial=0))
+        return _Row(edges.__getitem__, self._take(nbytes) if is_second else Region(Area.SCRATCH, self._row_at, nbytes))
+
+    def _copy_pieces(
+        self, row: _Row, spans: Sequence[Span], ranks: Iterable[int], unpacks: bool, area: int = Area.SCRATCH
+    ) -> Copy:
+        pieces = (Piece(spans[rank], row(self._top.run_of(rank, self._size)).offset) for rank in ranks)
+        return self._copy(pieces, unpacks, area)
+
+    def _copy(self, pieces: Iterable[Piece], unpacks: bool, area: int) -> Copy:
+        return Copy(tuple(piece for piece in pieces if piece.span.nbytes), area, unpacks, self._index)
 
 
-def _clip(spans: Sequence[Span], start: int, most_bytes: int) -> list[Span]:
+def _in_turns(windows: Iterator[Iterator[Action]]) -> Iterator[Action]:
+    """The first turn of one window and the last of another need no hop, so they fill the time that it takes."""
+    active: list[Iterator[Action]] = []
+    while (newest := list(itertools.islice(windows, 1))) or active:
+        starts: list[Action] = []
+        last_turns: list[Action] = []
+        continuing = []
+        for window in (*newest, *active):
+            if active and window is active[0]:
+                yield Wait()
+            turn: list[Action] = []
+            for action in window:
+                if _ends_turn(action):
+                    starts.append(action)
+                    continuing.append(window)
+                    yield from turn
+                    break
+                turn.append(action)
+            else:
+                last_turns += turn
+        if peers := frozenset[int]().union(*(each.peers for each in starts if isinstance(each, Signal))):
+            yield Signal(peers)
+        if hops := [each for each in starts if isinstance(each, Hop)]:
+            yield Hop(sum((hop.sends for hop in hops), ()), sum((hop.recvs for hop in hops), ()))
+        yield from last_turns
+        active = continuing
+
+
+def _ends_turn(action: Action) -> bool:
+    return isinstance(action, Signal) or (isinstance(action, Hop) and action.by_engine)
+
+
+def _arithmetic(request: Request) -> Arithmetic:
+    assert request.signature.op
+    return Arithmetic(request.dtype, request.signature.op)
+
+
+def _clip(spans: Sequence[Span], window: Span) -> list[Span]:
+    start, most_bytes = window
     return [Span(at + start, min(nbytes - start, most_bytes)) if nbytes > start else NOTHING for at, nbytes in spans]

@@ -1,9 +1,9 @@
 // The two kernels around an engine, for the GPU and the CPU. `copy` moves pieces between a caller's array and the
-// scratch. `fold` does one level of a reduction there, so that the engine never does arithmetic.
+// scratch. `fold` does one level of a reduction, so that the engine never does arithmetic. Only `copy` writes outputs.
 #pragma once
 
-#include "collectives/algorithms/device/operands.cuh"
 #include "collectives/algorithms/device/reduction.cuh"
+#include "collectives/algorithms/device/slices.cuh"
 
 namespace allsum::collectives {
 
@@ -12,6 +12,7 @@ DEVICE uint32 grid_threads() { return blocks() * kThreads; }
 
 template <class Operand, int Capacity> struct CopyCall {
   Operand array;
+  const uint64* stopped;  // null, or a word that is set once ranks have disagreed
   uint32 count, unpacks;
   struct {
     Span span;
@@ -20,10 +21,15 @@ template <class Operand, int Capacity> struct CopyCall {
 };
 
 template <class Call> KERNEL void copy(PARAMETERS Call call) {
+  if (call.stopped && load_relaxed(call.stopped)) return;
   ROLLED for (uint32 index = 0; index < call.count; ++index) {
     auto [span, scratch] = call.pieces[index];
     auto slice = call.array.slice(span, Window{0, uint32(span.bytes)});
-    Slot slot{scratch};
+    Slot slot{scratch, slice.bytes};
+    if constexpr (!kOnGpu) {
+      call.unpacks ? copy_slice(slot, slice) : copy_slice(slice, slot);
+      continue;
+    }
     for (uint32 at = grid_thread() * sizeof(Vector); at < slice.bytes; at += grid_threads() * sizeof(Vector)) {
       if (call.unpacks) slice.store(at, slot.load<Vector>(at));
       else slot.store(at, slice.template load<Vector>(at));
@@ -34,11 +40,9 @@ template <class Call> KERNEL void copy(PARAMETERS Call call) {
 template <int Capacity> struct FoldCall {
   static constexpr uint8 kWide = 0x80;
 
-  const char* first;
-  uint64 stride_bytes;
-  const char* own;
   char* target;
-  uint32 bytes, count, own_index, is_final;
+  uint32 bytes, count, is_final;
+  const char* operands[Capacity];
   uint8 codes[Capacity];  // for each operand: kWide if it is a partial result, and how many merges follow it
 };
 
@@ -54,6 +58,7 @@ template <class T, class Op, int Ranks> struct Folding<Reduction<T, Op>, Ranks> 
     E at[kCount];
   };
 
+  // Element `i` of `to` may be that of `from`, or of what `change` reads.
   template <class To, class From, class Change>
   static DEVICE void transform(Batch<To>& to, const Batch<From>& from, uint32 count, Change change) {
     if constexpr (kOnGpu) {
@@ -62,6 +67,9 @@ template <class T, class Op, int Ranks> struct Folding<Reduction<T, Op>, Ranks> 
       UNROLL for (uint32 i = 0; i < kCount; ++i) changed.at[i] = change(loaded.at[i], i);
       to = changed;
     } else {
+#ifndef __CUDACC__
+#pragma GCC ivdep
+#endif
       for (uint32 i = 0; i < count; ++i) to.at[i] = change(from.at[i], i);
     }
   }
@@ -79,24 +87,36 @@ template <class T, class Op, int Ranks> struct Folding<Reduction<T, Op>, Ranks> 
   // The shape of the tree depends on how ranks lie on machines, so it comes as data, and a stack evaluates it.
   template <class Call> static DEVICE void run(const Call& call) {
     const uint32 elements = call.bytes / sizeof(T);
-    auto unchanged = [](Wide value, uint32) { return value; };
     ROLLED for (uint32 batch = grid_thread(); batch * kCount < elements; batch += grid_threads()) {
       const uint32 count = lesser(kCount, elements - batch * kCount);
       auto narrow_at = [&](const char* data) -> Batch<T>& { return ((Batch<T>*)data)[batch]; };
       auto wide_at = [&](const char* data) -> Batch<Wide>& { return ((Batch<Wide>*)data)[batch]; };
-      alignas(kOnGpu ? 16 : 64) Batch<Wide> stack[kDeepest];
+      auto finish = [&](const Batch<Wide>& from, auto last_step) {
+        if (!call.is_final) return transform(wide_at(call.target), from, count, last_step);
+        transform(narrow_at(call.target), from, count, [&](Wide value, uint32 i) { return finished(last_step(value, i)); });
+      };
+      auto unchanged = [](Wide value, uint32) { return value; };
+      alignas(kOnGpu ? 16 : 64) Batch<Wide> room[kDeepest];
+      const Batch<Wide>* stack[kDeepest];  // into that room, or on a CPU at an operand that needs no widening
       int top = -1;
       ROLLED for (uint32 index = 0; index < call.count; ++index) {
-        const char* operand = index == call.own_index ? call.own : call.first + index * call.stride_bytes;
-        if (call.codes[index] & Call::kWide) transform(stack[++top], wide_at(operand), count, unchanged);
-        else transform(stack[++top], narrow_at(operand), count, [](T value, uint32) { return widened(value); });
+        const char* operand = call.operands[index];
+        ++top, stack[top] = &room[top];
+        if (sizeof(T) < sizeof(Wide) && !(call.codes[index] & Call::kWide)) {
+          transform(room[top], narrow_at(operand), count, [](T value, uint32) { return widened(value); });
+        } else if constexpr (kOnGpu) {
+          transform(room[top], wide_at(operand), count, unchanged);
+        } else {
+          stack[top] = &wide_at(operand);
+        }
         ROLLED for (int merges = call.codes[index] & ~Call::kWide; merges; --merges) {
-          const Batch<Wide>& right = stack[top--];
-          transform(stack[top], stack[top], count, [&](Wide left, uint32 i) { return Op::combine(left, right.at[i]); });
+          const Batch<Wide>& right = *stack[top--];
+          auto combined = [&](Wide left, uint32 i) { return Op::combine(left, right.at[i]); };
+          if (index + 1 == call.count && merges == 1) finish(*stack[top], combined);
+          else transform(room[top], *stack[top], count, combined), stack[top] = &room[top];
         }
       }
-      if (call.is_final) transform(narrow_at(call.target), stack[0], count, [](Wide sum, uint32) { return finished(sum); });
-      else transform(wide_at(call.target), stack[0], count, unchanged);
+      if (call.count == 1) finish(*stack[0], unchanged);
     }
   }
 };

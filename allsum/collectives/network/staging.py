@@ -1,21 +1,24 @@
 """Instances and parameters for the kernels of staging.cuh."""
 
+import ctypes
 import dataclasses
+import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from allsum.collectives.algorithms.device.operands import OperandType
-from allsum.collectives.algorithms.selection import kernel_source, reduction_type
-from allsum.collectives.network.schedule import Fold, Piece
+from allsum.collectives.algorithms.selection import host_function, kernel_source, reduction_type
+from allsum.collectives.network.actions import Fold, Piece
 from allsum.collectives.requests import Span
 from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource
-from allsum.runtime.dtypes import DType
 
 _PIECES_IN_A_COPY = 32
 _LONGEST_PIECE_BYTES = 1 << 30  # kernels count in 32 bits
 _WIDE = 0x80
+
+_HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 class Task(NamedTuple):
@@ -24,7 +27,7 @@ class Task(NamedTuple):
     nbytes: int  # the longest run that its threads share out
 
 
-def copies(array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) -> Iterator[Task]:
+def copies(array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool, stopped: int = 0) -> Iterator[Task]:
     operand = OperandType.fitting([array], [piece.span for piece in pieces])
     if array[1].gpu is None and not operand.axes:
         operand = OperandType(1, 0)  # a CPU needs no alignment, so one instance serves
@@ -32,8 +35,10 @@ def copies(array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) ->
     for start in range(0, len(pieces), _PIECES_IN_A_COPY):
         some = pieces[start : start + _PIECES_IN_A_COPY]
         table = b"".join(struct.pack("QQP", *span, scratch + offset) for span, offset in some)
-        parameters = operand.pack(*array) + struct.pack(f"II{24 * _PIECES_IN_A_COPY}s", len(some), unpacks, table)
-        yield Task(_source(f"copy<{call}>"), parameters, max(span.nbytes for span, _ in some))
+        parameters = operand.pack(*array) + struct.pack(
+            f"PII{24 * _PIECES_IN_A_COPY}s", stopped, len(some), unpacks, table
+        )
+        yield Task(source(f"copy<{call}>"), parameters, max(span.nbytes for span, _ in some))
 
 
 def whole_array(array: View) -> list[Piece]:
@@ -41,17 +46,24 @@ def whole_array(array: View) -> list[Piece]:
     return [Piece(Span(start, min(step, nbytes - start)), start) for start in range(0, nbytes, step)]
 
 
-def fold(stage: Fold, scratch: int, dtype: DType, op: str, ranks: int) -> Task:
-    capacity = max(64, 1 << (ranks - 1).bit_length())
-    codes = bytes(merges | _WIDE * wide for merges, wide in zip(stage.merges, stage.wide, strict=True))
-    places = scratch + stage.first, stage.stride, scratch + stage.own, scratch + stage.target
+def fold(action: Fold, bases: Sequence[int], ranks: int) -> Task:
+    """`bases` has the address of each area."""
+    (dtype, op), count = action.arithmetic, len(action.operands)
+    capacity = max(32, 1 << (count - 1).bit_length())
+    target, *operands = (bases[area] + offset for area, offset, _ in (action.target, *action.operands))
+    codes = bytes(merges | _WIDE * wide for merges, wide in zip(action.merges, action.wide, strict=True))
+    padding = [0] * (capacity - count)
     parameters = struct.pack(
-        f"PQPPIIiI{capacity}s", *places, stage.nbytes, len(codes), stage.own_index, stage.final, codes
+        f"PIII{capacity}P{capacity}s", target, action.nbytes, count, action.final, *operands, *padding, codes
     )
-    call = f"FoldCall<{capacity}>"
     folding = f"Folding<{reduction_type(dtype, op)}, {ranks if op == 'avg' else 1}>"
-    return Task(_source(f"fold<{folding}, {call}>"), parameters, stage.nbytes)
+    return Task(source(f"fold<{folding}, FoldCall<{capacity}>>"), parameters, action.nbytes)
 
 
-def _source(instance: str) -> KernelSource:
-    return dataclasses.replace(kernel_source(instance), header="collectives/network/staging.cuh")
+def on_host(task: Task) -> Callable[[], object]:
+    return functools.partial(_HostFunction(host_function(task.source)), task.parameters)
+
+
+@functools.cache
+def source(instance: str, header: str = "staging.cuh") -> KernelSource:
+    return dataclasses.replace(kernel_source(instance), header=f"collectives/network/{header}")

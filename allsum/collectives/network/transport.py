@@ -1,20 +1,19 @@
-"""What the transports over an engine share: a schedule becomes a list of actions on a fixed scratch."""
+"""What the transports over an engine share: a schedule's actions become steps on a fixed scratch."""
 
 import bisect
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from allsum.collectives.algorithms.device.workspace import round_up
-from allsum.collectives.health.wording import counts_mismatch, pair_mismatch
+from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
+from allsum.collectives.health.wording import pair_mismatch
 from allsum.collectives.network import staging
-from allsum.collectives.network.control import NetworkControl
+from allsum.collectives.network.actions import Action, Copy, Fold, Hop, Piece
+from allsum.collectives.network.claims import Claim
+from allsum.collectives.network.control import NetworkControl, Step
 from allsum.collectives.network.engines.base import Buffer
-from allsum.collectives.network.schedule import Fold, Hop, Leg, NativeSum, Piece, Scheduler, Stage
-from allsum.collectives.network.topology import Topology
+from allsum.collectives.network.schedule import Message, Scheduler
 from allsum.collectives.plan import Plan
 from allsum.collectives.requests import PATTERNS, Bundle, Container, Request, Span, Transfer
 from allsum.collectives.signature import Signature
@@ -25,30 +24,18 @@ from allsum.runtime.dtypes import UINT8
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
 
-Action = Callable[[Any], object]  # takes the stream's handle, or None on the host
-
-_MOST_REMEMBERED_STAGES = 1024
-
 
 class EngineTransport:
     name: str
     gpu: int | None
-    scratch: int
+    bases: tuple[int, int]  # the addresses of the scratch and of the opening's memory
+    shared_bases: Sequence[int] = ()  # those of the neighbours' scratches, where they are shared
+    stopped = 0  # as in staging.cuh
 
-    def __init__(
-        self,
-        control: NetworkControl,
-        topology: Topology,
-        local: PeerMemoryTransport | None,
-        window_bytes: int,
-        least_bytes: int,
-    ) -> None:
-        """`local` moves bytes between this machine's ranks. Without it the engine does that too."""
-        self.control, self.state, self.topology, self._local = control, control.state, topology, local
-        slot_bytes = round_up(max(window_bytes // control.size, least_bytes), 4096)
-        self.scheduler = Scheduler(topology, control.rank, slot_bytes)
-        self._neighbours = {rank: index for index, rank in enumerate(topology.neighbours[control.rank]) if local}
-        self._stages: dict[Any, list[Action]] = {}
+    def __init__(self, control: NetworkControl, scheduler: Scheduler, local: PeerMemoryTransport | None) -> None:
+        """`local` moves bytes between this machine's ranks."""
+        self.control, self.state, self.scheduler, self._local = control, control.state, scheduler, local
+        self._neighbours = {rank: index for index, rank in enumerate(scheduler.neighbours)}
 
     def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
         raise NotImplementedError
@@ -59,7 +46,7 @@ class EngineTransport:
         return self.collective(request, like, like, False, (0, 0))
 
     def shared_bytes(self, call: str, nbytes: int) -> Array:
-        """Every array passes through the scratch, so an ordinary one is as fast as any."""
+        """No peer reads an array where it is, so an ordinary one is as fast as any."""
         made = []
         self.control.together(call, lambda: made.append(self._allocate(nbytes)))
         return made[0]
@@ -67,94 +54,39 @@ class EngineTransport:
     def segments(self) -> tuple[tuple[int, int], ...]:
         return ()
 
-    def _staged(self, request: Request, x: View, out: View, native: bool = False) -> list[Action]:
-        def copies(pieces: Sequence[Piece], unpacks: bool) -> list[Action]:
-            return self._copies(out if unpacks else x, pieces, self.scratch, unpacks)
+    def _claim(self, request: Request) -> Claim:
+        return Claim.of(request, f" on the {'CPU' if self.gpu is None else 'GPU'}" * self.control.has_gpu)
 
-        if (container := request.container) is None:
-            return self._windows(request, copies, native)
-        return [
-            action
-            for bundle in container.bundle(container.parts)
-            for action in self._windows(bundle.request, functools.partial(self._bundle_copies, bundle))
+    def _scheduled(self, request: Request, x: View, out: View, native: bool = False) -> Iterator[Step | Action]:
+        """The steps of a call. The opening's ballots and all that needs the engine are left as actions."""
+        bundles = request.container.bundle(request.container.parts) if request.container else None
+        messages = [Message(request, _is_flat(x), _is_flat(out), native)]
+        bases = *self.bases, x[0], out[0], *self.shared_bases
+        for action in self.scheduler.actions(messages if bundles is None else [Message(b.request) for b in bundles]):
+            if isinstance(action, Copy):
+                whole = [(out if action.unpacks else x, action.pieces)]
+                for array, pieces in _in_parts(bundles[action.message], action) if bundles else whole:
+                    yield from self._copies(array, pieces, bases[action.area], action.unpacks)
+            elif isinstance(action, Fold):
+                yield self._kernel(staging.fold(action, bases, self.control.size))
+            elif not isinstance(action, Hop) or action.by_engine:
+                yield action
+            elif action.sends or action.recvs:
+                yield self._local_hop(action, bases)
+
+    def _copies(self, array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) -> list[Step]:
+        return [self._kernel(task) for task in staging.copies(array, pieces, scratch, unpacks, self.stopped)]
+
+    def _local_hop(self, hop: Hop, bases: Sequence[int]) -> Step:
+        transfers = [
+            Transfer(
+                (bases[area] + offset, Layout((nbytes,), (1,), UINT8, self.gpu, NUMPY)), self._neighbours[peer], sending
+            )
+            for sending, legs in ((True, hop.sends), (False, hop.recvs))
+            for peer, (area, offset, nbytes) in legs
         ]
-
-    def _bundle_copies(self, bundle: Bundle, pieces: Sequence[Piece], unpacks: bool) -> list[Action]:
-        actions: list[Action] = []
-        for (first, nbytes), offset in pieces:
-            low, high = bisect.bisect_right(bundle.starts, first) - 1, bisect.bisect_left(bundle.starts, first + nbytes)
-            for part, start in zip(bundle.parts[low:high], bundle.starts[low:high], strict=True):
-                begin, end = max(first, start), min(first + nbytes, start + part.x[1].nbytes)
-                piece = Piece(Span(begin - start, end - begin), offset + begin - first)
-                actions += self._copies(part.out if unpacks else part.x, [piece], self.scratch, unpacks)
-        return actions
-
-    def _windows(
-        self, request: Request, copies: Callable[[Sequence[Piece], bool], list[Action]], native: bool = False
-    ) -> list[Action]:
-        """`copies` moves pieces into the scratch, or with True out of it."""
-        actions: list[Action] = []
-        for packs, stages, unpacks in self.scheduler.windows(request, native):
-            actions += copies(packs, False)
-            for stage in stages:
-                key = stage, request.dtype, request.signature.op
-                if key not in self._stages:
-                    if len(self._stages) >= _MOST_REMEMBERED_STAGES:
-                        self._stages.clear()
-                    self._stages[key] = list(self._actions_of(stage, request))
-                actions += self._stages[key]
-            actions += copies(unpacks, True)
-        return actions
-
-    def _copies(self, array: View, pieces: Sequence[Piece], scratch: int, unpacks: bool) -> list[Action]:
-        return [self._kernel(task) for task in staging.copies(array, pieces, scratch, unpacks)]
-
-    def _actions_of(self, stage: Stage, request: Request) -> Iterator[Action]:
-        if isinstance(stage, NativeSum):
-            yield self._native_sum(stage, request)
-        elif isinstance(stage, Fold):
-            assert request.signature.op
-            if stage.nbytes:
-                yield self._kernel(
-                    staging.fold(stage, self.scratch, request.dtype, request.signature.op, self.control.size)
-                )
-        else:
-            near = [
-                self._local_transfer(leg, sending)
-                for sending, legs in ((True, stage.sends), (False, stage.recvs))
-                for leg in legs
-                if leg.peer in self._neighbours
-            ]
-            if self._local and near:
-                yield call_path.FixedPlan(self._local.control.state, self._local.exchange(near)).run
-            far = Hop(*(tuple(leg for leg in legs if leg.peer not in self._neighbours) for legs in stage))
-            if any(far):
-                yield self._hop(far)
-
-    def _local_transfer(self, leg: Leg, sending: bool) -> Transfer:
-        layout = Layout((leg.span.nbytes,), (1,), UINT8, self.gpu, NUMPY)
-        return Transfer((self.scratch + leg.span.offset, layout), self._neighbours[leg.peer], sending)
-
-    def _agreement(self, request: Request) -> tuple[str, Callable[[], object]]:
-        """What to call the request, and how to make sure that every rank has made the same one."""
-        control, signature = self.control, request.signature
-        call = f"{signature} on the {'CPU' if self.gpu is None else 'GPU'}" if control.has_gpu else str(signature)
-        if request.container:
-            parts = [str(part.signature.as_part(part.label)) for part in request.container.parts]
-            return call, lambda: control.agree(call, parts=parts)
-        if not request.has_private_counts:
-            return call, lambda: control.agree(call)
-        own = np.array([[span.nbytes for span in spans] for spans in (request.sends, request.receives)], np.uint64)
-
-        def compare_counts() -> None:
-            control.agree(call)
-            counts = np.frombuffer(b"".join(control.gather(own.tobytes())), np.uint64).reshape(control.size, 2, -1)
-            sent, expected = counts[:, 0], counts[:, 1].T
-            for sender, receiver in np.argwhere(sent != expected)[:1].tolist():
-                ranks, pair = self.state.members, (sender, receiver)
-                self.state.fail(counts_mismatch(ranks[sender], sent[pair], ranks[receiver], expected[pair]))
-
-        return call, compare_counts
+        assert self._local
+        return call_path.FixedPlan(self._local.control.state, self._local.exchange(transfers)).run
 
     def _check_header(self, transfer: Transfer, header: Buffer) -> None:
         """Compare a transfer with the header of its other end."""
@@ -181,14 +113,24 @@ class EngineTransport:
     def _allocate(self, nbytes: int) -> Array:
         raise NotImplementedError
 
-    def _kernel(self, task: staging.Task) -> Action:
+    def _kernel(self, task: staging.Task) -> Step:
         raise NotImplementedError
 
-    def _hop(self, hop: Hop) -> Action:
-        raise NotImplementedError
 
-    def _native_sum(self, stage: NativeSum, request: Request) -> Action:
-        raise NotImplementedError
+def _is_flat(array: View) -> bool:
+    return array[1].contiguous and array[0] % VECTOR_BYTES == 0
+
+
+def _in_parts(bundle: Bundle, copy: Copy) -> Iterator[tuple[View, Sequence[Piece]]]:
+    for (first, nbytes), offset in copy.pieces:
+        low, high = bisect.bisect_right(bundle.starts, first) - 1, bisect.bisect_left(bundle.starts, first + nbytes)
+        for part, start in zip(bundle.parts[low:high], bundle.starts[low:high], strict=True):
+            begin, end = max(first, start), min(first + nbytes, start + part.x[1].nbytes)
+            if begin < end:
+                yield (
+                    part.out if copy.unpacks else part.x,
+                    [Piece(Span(begin - start, end - begin), offset + begin - first)],
+                )
 
 
 def _route(transfer: Transfer) -> tuple[int, bool]:

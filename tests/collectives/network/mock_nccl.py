@@ -15,8 +15,9 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 
 from allsum.collectives.memory.host import HostMemory
-from allsum.collectives.network import host, progress
+from allsum.collectives.network import gate, host, progress
 from allsum.collectives.network import nccl as transport
+from allsum.collectives.network.schedule import Inside, Windows
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
 from allsum.runtime.libraries import NUMPY
@@ -174,7 +175,7 @@ def capturing():
 
 
 class MockOrder:
-    """Eager work is done at once. Captured work is dropped, and a test says when its replays begin and end."""
+    """Eager work is done at once. Captured `work` is kept, and a test says when its replays begin and end."""
 
     def __init__(self, gpu, prologue):
         self._prologue, self.pending = prologue, False
@@ -182,7 +183,7 @@ class MockOrder:
     def run(self, stream, launch):
         if not _capture.is_on:
             return launch(stream)
-        self._graph = []
+        self._graph, self.work = [], launch
         self._prologue(self._graph)
 
     def begin_replay(self):
@@ -213,6 +214,34 @@ class _Memory(HostMemory):
     def __init__(self, *_, **__):
         pass
 
+    def zero(self, mapping):
+        ctypes.memset(mapping.address, 0, mapping.nbytes)
+
+    def close(self):
+        pass
+
+
+class _Streams:
+    """Work on another stream is put off until it is joined, which is as late as a GPU may run it."""
+
+    def __init__(self, gpu):
+        self._forked, self.fragments, self.graphs = [], 0, 0
+
+    def fork(self, enqueue, stream):
+        assert not self._forked
+        self._forked.append(enqueue)
+
+    def join(self, stream):
+        self._forked.pop()(stream)
+
+    def capture(self, enqueue):
+        self.fragments += 1
+        return enqueue
+
+    def record(self, enqueue):
+        self.graphs += 1
+        return enqueue
+
     def close(self):
         pass
 
@@ -233,7 +262,10 @@ def install(patch):
     patch.setattr(progress, "load_kernel", lambda *_: None)
     patch.setattr(progress, "Launch", lambda *_: _capture_mark)
     patch.setattr(transport, "GpuMemory", _Memory)
-    patch.setattr(transport, "WINDOW_BYTES", host.WINDOW_BYTES)
+    patch.setattr(transport, "is_capturing", lambda stream: _capture.is_on)
+    patch.setattr(transport, "Streams", _Streams)
+    patch.setattr(gate, "pinned_page", _page)
+    patch.setattr(transport, "WINDOWS", Windows(128 << 10, 1 << 20, 8 << 10))
     patch.setattr(transport.NcclTransport, "_kernel", host.HostTransport._kernel)
     patch.setattr(NUMPY, "current_handle", lambda gpu: 0)
     gpu = types.SimpleNamespace(index=None, current=nullcontext)
@@ -242,7 +274,7 @@ def install(patch):
         membership = comm._membership
         local = membership.local and membership.local.transports[None]
         membership.transports[None] = transport.NcclTransport(
-            membership.control, membership.transports[None].topology, local, gpu, False
+            membership.control, membership.transports[None].scheduler.topology, local, Inside.KERNELS, gpu, False
         )
 
     return library, use_nccl

@@ -1,6 +1,7 @@
 """Ranks on pretend machines die, freeze, leave and come late. The others name them."""
 
 import os
+import pickle
 import signal
 import threading
 import time
@@ -167,7 +168,7 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
 def test_a_farewell_that_gloo_never_reports_leaves_no_thread(engine_worlds):
     class Unreported:
         def wait(self, timeout):
-            time.sleep(min(timeout.total_seconds(), 30))
+            time.sleep(min(timeout.total_seconds(), 1))
             raise RuntimeError("timed out")
 
     def check(parent):
@@ -177,9 +178,35 @@ def test_a_farewell_that_gloo_never_reports_leaves_no_thread(engine_worlds):
             engine._send_frame = lambda works, peer, text, mark: (
                 send(works, peer, text, mark) if text else works.add(peer, Unreported)
             )
-        return len(engine.unfinished)
+        return [thread for thread in (*engine._listeners.values(), *engine.waiters.threads) if thread.is_alive()]
 
-    assert engine_worlds["gloo-machines"].run(check, ranks=2) == [0, 0]
+    assert engine_worlds["gloo-machines"].run(check, ranks=2) == [[], []]
+
+
+class Planted:
+    def __reduce__(self):
+        return exec, ("import os; os.environ['ALLSUM_TEST_UNPICKLED'] = '1'",)
+
+
+NOTICES = {
+    "a pickle": lambda group: group.notify([1], pickle.dumps(Planted())),
+    "the wrong type": lambda group: group.notify([1], b'[null, ["SystemExit", "", []], []]'),
+    "noise": lambda group: group.engine._post([(group.ranks[1], bytes(range(256)) * 9)]),
+}
+
+
+@pytest.mark.parametrize("notice", NOTICES)
+def test_a_damaged_notice_is_an_error_that_names_its_sender(engine_worlds, notice):
+    def check(comm):
+        if comm.rank == 0:
+            with comm._control.group.engine._lock:
+                NOTICES[notice](comm._control.group)
+        error = failure_of(comm, lambda: comm.recv(np.ones(1), 1 - comm.rank))
+        assert "ALLSUM_TEST_UNPICKLED" not in os.environ
+        return type(error), error.ranks, "from rank 0 to rank 1 arrived damaged" in str(error)
+
+    for backend in ("gloo-machines", "sockets-machines"):
+        assert engine_worlds[backend].run(check, ranks=2) == [(RankLostError, [0], True)] * 2
 
 
 def test_a_replay_that_one_rank_misses_times_out(gpu_world):

@@ -1,17 +1,15 @@
-"""The defined bits, and the bytes that cross between machines, however ranks lie on them."""
+"""The defined bits, however ranks lie on machines."""
 
-import collections
-import itertools
 import random
+import time
 
 import numpy as np
 import pytest
 
 import allsum
-from allsum.collectives.network import staging
-from allsum.collectives.network.schedule import Fold, Hop, Piece, Scheduler
-from allsum.collectives.network.topology import Topology
-from allsum.collectives.requests import Span, World
+from allsum.collectives.network import gate, host, staging
+from allsum.collectives.network.actions import Area, Arithmetic, Fold, Piece, Region
+from allsum.collectives.requests import Span
 from allsum.collectives.signature import MOST_RANKS
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.dtypes import NUMBERS
@@ -19,11 +17,8 @@ from allsum.validation import reference_all_reduce
 from tests.collectives.expected import NAMES, check_collective
 from tests.collectives.helpers import all_reduce_guarded, assert_same_bits, inputs_of, put
 from tests.collectives.network.worlds import on_machines
-from tests.collectives.programs import request as request_of
 from tests.collectives.programs import vector
 from tests.collectives.test_arithmetic import inputs_for
-
-SLOT_BYTES = 64 << 10
 
 
 def check_layouts(layouts, check):
@@ -51,6 +46,28 @@ def test_every_collective_has_the_reference_bits(layouts):
             check_collective(comm, "all_reduce", share, "bfloat16")
 
     check_layouts(layouts, check)
+
+
+@pytest.mark.parametrize("machines", ["aabb", "aaabb", "abab"])
+def test_a_slow_neighbours_rows_last_until_it_has_read_them(machines, monkeypatch):
+    """Each call has many more windows than the scratch has banks."""
+    on_host = staging.on_host
+
+    def sometimes_slow(task):
+        kernel, choose = on_host(task), random.Random(task.parameters)
+        return lambda: (time.sleep(0.002 * (choose.random() < 0.1)), kernel())
+
+    def check(parent):
+        with on_machines(parent, machines) as comm:
+            for root, name in enumerate(NAMES):
+                check_collective(
+                    comm, name, 100_000 if name in ("all_reduce", "reduce") else 30_000, root=root % comm.size
+                )
+
+    monkeypatch.setattr(staging, "on_host", sometimes_slow)
+    monkeypatch.setattr(host, "WINDOW_BYTES", 0)
+    monkeypatch.setattr(host, "LEAST_PIECE_BYTES", 4 << 10)
+    allsum.spawn(check, len(machines), threads=True, device="cpu", timeout=90)
 
 
 def test_a_mismatch_reaches_ranks_that_do_not_hear_it_first_hand():
@@ -103,52 +120,13 @@ def test_a_group_on_one_machine_goes_back_to_allsums_own_transport(threads):
     assert threads.run(check) == [("nccl", "ipc") if threads.on_gpu else ("gloo", "shm")] * 3
 
 
-def schedules(machines, name, *options, count, dtype="float32"):
-    topology, layout = Topology(machines), vector(count, dtype)[1]
-    for rank in range(len(machines)):
-        request = request_of(name, World(rank, len(machines)), layout, *options)
-        scheduler = Scheduler(topology, rank, SLOT_BYTES)
-        yield scheduler, [stage for window in scheduler.windows(request) for stage in window.stages]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_every_send_meets_its_receive_inside_the_scratch(seed):
-    choose = random.Random(seed)
-    machines = [choose.randrange(4) for _ in range(choose.randrange(1, 20))]
-    machines = sorted(machines) if seed % 2 else machines
-    count, root = len(machines) * choose.randrange(1, 70_000), choose.randrange(len(machines))
-    calls = ("all_reduce", "avg"), ("reduce_scatter", "avg"), ("all_gather",), ("broadcast", None, root)
-    for call in calls:
-        sent, received = collections.defaultdict(list), collections.defaultdict(list)
-        for scheduler, stages in schedules(machines, *call, count=count, dtype="int8"):
-            for hop in (stage for stage in stages if isinstance(stage, Hop)):
-                assert all(sum(leg.span) <= scheduler.scratch_bytes for leg in hop.sends + hop.recvs)
-                for peer, span in hop.sends:
-                    sent[scheduler.rank, peer].append(span.nbytes)
-                for peer, span in hop.recvs:
-                    received[peer, scheduler.rank].append(span.nbytes)
-        assert sent == received
-
-
-@pytest.mark.parametrize(("machines", "each"), [(2, 2), (8, 8), (3, 4)])
-@pytest.mark.parametrize(("dtype", "excess"), [("float32", 1), ("bfloat16", 1.5)])
-def test_the_bytes_between_machines_are_those_of_the_model(machines, each, dtype, excess):
-    layout = [rank // each for rank in range(machines * each)]
-    count = len(layout) * SLOT_BYTES // 2
-    leaving = collections.Counter()
-    for scheduler, stages in schedules(layout, "all_reduce", "sum", count=count, dtype=dtype):
-        for peer, span in itertools.chain(*(stage.sends for stage in stages if isinstance(stage, Hop))):
-            if layout[peer] != layout[scheduler.rank]:
-                assert peer % each == scheduler.rank % each
-                leaving[layout[scheduler.rank]] += span.nbytes
-    least = 2 * (machines - 1) * count * NUMBERS[dtype].itemsize // machines
-    assert list(leaving.values()) == [excess * least] * machines
-
-
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_the_staging_kernels_compile_for_gpus(arch):
     pytest.importorskip("cuda.core")
     tasks = [next(staging.copies(vector(7, step=step), [Piece(Span(0, 28), 0)], 0, False)) for step in (1, 2)]
-    fold = Fold(0, 0, 0, 0, 0, 64, merges=(0, 1), wide=(True, False), final=True)
-    tasks += [staging.fold(fold, 0, NUMBERS["bfloat16"], "avg", MOST_RANKS)]
-    assert [compile_for_gpu(task.source, arch).spilled_bytes for task in tasks] == [0] * 3
+    region = Region(Area.SCRATCH, 0, 64)
+    for dtype in ("bfloat16", "float32"):
+        fold = Fold(Arithmetic(NUMBERS[dtype], "avg"), 64, (region, region), (0, 1), (True, False), region, final=True)
+        tasks.append(staging.fold(fold, [0], MOST_RANKS))
+    sources = [*(task.source for task in tasks), gate.VOTE, gate.TALLY]
+    assert [compile_for_gpu(source, arch).spilled_bytes for source in sources] == [0] * 6

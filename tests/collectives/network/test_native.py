@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from allsum import MismatchError
+from allsum.collectives.network.replays import EAGER_CALLS
 from tests.collectives.expected import NAMES, REDUCTIONS, check_collective, expected_result, options_for
 from tests.collectives.helpers import assert_same_bits, failure_of, inputs_of, put
 
@@ -22,14 +23,14 @@ def test_every_collective(world):
 def test_strided_arrays_and_work_in_place(nccl_world):
     def check(comm):
         inputs = inputs_of(comm, (30, 4), "int32")
-        for name in NAMES:
+        for name in NAMES * (2 + EAGER_CALLS):  # the last ones replay a graph
             expected = expected_result(name, inputs, comm.rank)
             x = put(comm, np.repeat(inputs[comm.rank], 2, axis=1))[:, ::2] if comm.rank else put(comm, inputs[0])
             out = None if expected is None else put(comm, np.zeros_like(expected))[::-1]
             getattr(comm, name)(x, algorithm="native", out=out, **options_for(name, 0))
             if expected is not None:
                 assert_same_bits(out, expected)
-        for name in ("all_reduce", "all_to_all"):
+        for name in ("all_reduce", "all_to_all") * 2:
             x = put(comm, inputs[comm.rank])
             assert_same_bits(
                 getattr(comm, name)(x, algorithm="native", out=x), expected_result(name, inputs, comm.rank)

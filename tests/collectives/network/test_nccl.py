@@ -7,10 +7,11 @@ import time
 import numpy as np
 import pytest
 
-from allsum import AllsumError, RankLostError, RankTimeoutError
+from allsum import AllsumError, MismatchError, RankLostError, RankTimeoutError
 from allsum.collectives.health import policy
 from allsum.collectives.network.engines.nccl import prepare_library
 from allsum.collectives.network.progress import MARK_REPLAY
+from allsum.collectives.network.replays import EAGER_CALLS
 from allsum.runtime import nccl
 from allsum.runtime.compiler import compile_for_gpu
 from allsum.runtime.libraries import import_cupy
@@ -219,3 +220,47 @@ def test_calls_keep_their_place_on_the_per_thread_default_stream(gpu_world):
         return np.unique(get(x)).tolist()
 
     assert gpu_world.run(check) == [[6]] * 3
+
+
+@pytest.mark.parametrize("count", [8, 300_000])
+def test_a_frequent_call_is_captured_once_whatever_its_addresses(mock_nccl_world, count):
+    def check(comm):
+        streams, counts = comm._membership.transports[None]._streams, []
+        arrays = [np.empty(count * (1 + step % 2), "float32")[:: 1 + step % 2] for step in range(1 + comm.rank)]
+        for step in range(EAGER_CALLS + 4):
+            (x := arrays[step % len(arrays)])[:] = step + comm.rank
+            assert (comm.all_reduce(x, out=x) == 3 * step + 3).all()
+            counts.append(streams.fragments)
+        return counts[:EAGER_CALLS], len({*counts[EAGER_CALLS:]} - {0}), streams.graphs
+
+    assert mock_nccl_world.run(check) == [([0] * EAGER_CALLS, 1, plans) for plans in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("count", [8, 3_000_000])
+def test_a_gpu_call_returns_before_a_late_peer_has_made_it(gpu_world, count):
+    def check(comm):
+        x = put(comm, np.zeros(count, "float32"))
+        for step in range(EAGER_CALLS + 3):  # the first connects NCCL, and the last ones replay a graph
+            x.fill(step + comm.rank)
+            comm.synchronize()
+            if comm.rank == 2 and step:
+                comm.recv(np.ones(1), 0)
+            comm.all_reduce(x, out=x)
+            if comm.rank == 0 and step:
+                comm.send(np.ones(1), 2)
+            assert np.unique(get(x)).tolist() == [3 * step + 3]
+
+    gpu_world.run(check)
+
+
+@pytest.mark.parametrize("count", [8, 3_000_000])
+def test_replays_of_different_graphs_are_a_mismatch_that_writes_nothing(gpu_world, count):
+    def check(comm):
+        with import_cupy().cuda.Stream(non_blocking=True) as stream:
+            x, out = (put(comm, np.ones(count, "float32")) for _ in range(2))
+            graphs = [capture(comm, stream, lambda op=op: comm.all_reduce(x, op, out=out)) for op in ("sum", "max")]
+            out.fill(-1)
+            error = failure_of(comm, graphs[comm.rank == 2].launch)
+            return type(error), error.ranks, "all_reduce max" in str(error), np.unique(get(out)).tolist()
+
+    assert gpu_world.run(check) == [(MismatchError, [2], True, [-1])] * 3

@@ -10,8 +10,9 @@ import collections
 import enum
 import importlib
 import itertools
-import pickle
+import struct
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -25,6 +26,7 @@ Buffer: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 NOTICE_TAG, ENGINE_TAG, _FIRST_GROUP_TAG = range(3)
 
 _MOST_EARLY_NOTICES = 4096
+_ENVELOPE = struct.Struct("<QI")  # a notice's group, and a checksum of that and its content
 
 
 class Tag(enum.IntEnum):
@@ -33,6 +35,7 @@ class Tag(enum.IntEnum):
     COLLECTIVE = 0
     MESSAGE = 1
     REPLY = 2
+    DISPUTE = 3
 
 
 class EngineTransfer(NamedTuple):
@@ -92,14 +95,16 @@ class BackgroundCall:
 class Engine:
     name: str
     most_tag = 2**31 - 1
+    needs_exact_lengths = False  # or else a message may be shorter than its receive
+    single_window_bytes = 1 << 20  # the more that a hop costs, the fewer windows pay
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.dead: set[int] = set()  # their connections have closed
         self.silent: set[int] = set()  # they have not answered in time, nor been heard from since
         self._lock = threading.RLock()
-        self._inboxes: dict[int, collections.deque[tuple[int, Any]]] = {}  # by this rank's tag for each open group
-        self._early: collections.deque[tuple[int, int, Any]] = collections.deque(maxlen=_MOST_EARLY_NOTICES)
+        self._inboxes: dict[int, collections.deque[tuple[int, bytes]]] = {}  # by this rank's tag for each open group
+        self._early: collections.deque[tuple[int, int, bytes]] = collections.deque(maxlen=_MOST_EARLY_NOTICES)
         self._job_tags, self._own_tags = itertools.count(0, 2), itertools.count(1, 2)
 
     def everyone(self) -> "EngineGroup":
@@ -151,23 +156,26 @@ class EngineGroup:
     def among(self, engine_ranks: Iterable[int]) -> set[int]:
         return {self._index[rank] for rank in list(engine_ranks) if rank in self._index}
 
-    def notify(self, peers: Iterable[int], notice: object) -> None:
-        if notices := [(self.ranks[peer], pickle.dumps((self._tags[peer], notice))) for peer in peers]:
+    def notify(self, peers: Iterable[int], content: bytes) -> None:
+        if notices := [(self.ranks[peer], _sealed(self._tags[peer], content)) for peer in peers]:
             with self.engine._lock:
                 self.engine._post(notices)
 
-    def notices(self) -> list[tuple[int, Any]]:
-        """Those that have come since the last call, each with its sender."""
+    def notices(self) -> list[tuple[int, bytes]]:
+        """Those that have come since the last call, each with its sender. A damaged one is empty, in every group."""
         engine = self.engine
         with engine._lock:
             for rank, payload in engine._collect():
-                tag, notice = pickle.loads(payload)
                 engine.silent.discard(rank)
-                if tag in engine._inboxes:
-                    engine._inboxes[tag].append((rank, notice))
+                tag, content = int.from_bytes(payload[:8], "little"), payload[_ENVELOPE.size :]
+                if payload != _sealed(tag, content):
+                    for inbox in engine._inboxes.values():
+                        inbox.append((rank, b""))
+                elif tag in engine._inboxes:
+                    engine._inboxes[tag].append((rank, content))
                 else:  # for a group that the sender opened first, or that this rank has closed
-                    engine._early.append((rank, tag, notice))
-            notices = [(self._index[rank], notice) for rank, notice in self._inbox]
+                    engine._early.append((rank, tag, content))
+            notices = [(self._index[rank], content) for rank, content in self._inbox if rank in self._index]
             self._inbox.clear()
         return notices
 
@@ -180,6 +188,10 @@ class EngineGroup:
     def _first_tag(self, rank: int) -> int:
         groups = (self.engine.most_tag - _FIRST_GROUP_TAG) // len(Tag)
         return _FIRST_GROUP_TAG + self._tags[rank] % groups * len(Tag)
+
+
+def _sealed(tag: int, content: bytes) -> bytes:
+    return _ENVELOPE.pack(tag, zlib.crc32(content, tag % 2**32)) + content
 
 
 def import_engine(module: str, purpose: str, extra: str) -> Any:

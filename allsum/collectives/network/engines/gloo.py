@@ -1,23 +1,22 @@
 """Gloo as an engine, through PyTorch. It uses process groups of its own, and leaves `torch.distributed`'s alone.
 
 A Gloo transfer cannot be polled, and a wait that times out closes every connection. So transfers are awaited on
-other threads, with no deadline, and a timeout is provoked only to hang up.
+other threads with no deadline, and so is the next notice from each peer.
 """
 
 import collections
 import contextlib
 import datetime
 import functools
-import math
 import os
-import pickle
+import queue
+import struct
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
+from allsum.collectives.control import plain_data
 from allsum.collectives.health.state import State
 from allsum.collectives.health.wording import claimed_twice
 from allsum.collectives.network.engines.base import (
@@ -37,11 +36,15 @@ _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "band": "BA
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _FOREVER = datetime.timedelta(days=3650)
 _FAREWELL_SECONDS = 2.0
+_SETTLE_SECONDS = 0.05  # for the threads of finished transfers to end
 _STORE_POLL_SECONDS = 0.02
 
-# A notice travels in frames. Gloo fills a buffer in order, so its last byte tells that a frame has come.
-_FRAME_TEXT_BYTES = 1023
-_MORE, _LAST, _FIRST, _NOTHING = 1, 2, 4, 8
+# A notice travels in frames, since both ends of a transfer must know its length.
+_FRAME_TEXT_BYTES = 1020
+_FRAME = struct.Struct(f"<HH{_FRAME_TEXT_BYTES}s")  # marks, and the length of the text
+_FIRST, _LAST, _FAREWELL = 1, 2, 4
+
+_loopback_lock, _connecting_on_loopback = threading.Lock(), list[None]()
 
 
 def import_distributed(purpose: str = "transport 'gloo'") -> Any:
@@ -49,7 +52,7 @@ def import_distributed(purpose: str = "transport 'gloo'") -> Any:
 
 
 def _duration(seconds: float) -> datetime.timedelta:
-    return datetime.timedelta(seconds=min(seconds, _FOREVER.total_seconds()))
+    return datetime.timedelta(seconds=min(max(seconds, 0.001), _FOREVER.total_seconds()))
 
 
 def _first_line(error: Exception) -> str:
@@ -126,16 +129,61 @@ def _await_ranks(store: Any, state: State) -> None:
                 if repeated := [claimed for claimed, count in claims.items() if count > 1]:
                     state.fail(claimed_twice(repeated))
                 if store.check(["error"]):
-                    state.fail(pickle.loads(store.get("error")))
+                    state.fail(plain_data.decode(store.get("error"), RankError))
                 if not (missing := set(range(state.size)) - set(claims)):
                     return
                 wait.poll(missing)
                 time.sleep(_STORE_POLL_SECONDS)
     except RankError:
         with contextlib.suppress(RuntimeError):
-            store.set("error", pickle.dumps(state.error))
+            store.set("error", plain_data.encode(state.error))
         time.sleep(10 * _STORE_POLL_SECONDS)  # the others must see that before the store ends with this process
         raise
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Unless the user has named an interface. Thread ranks are in this block together, and the last one restores."""
+    with _loopback_lock:
+        if is_ours := bool(_connecting_on_loopback) or "GLOO_SOCKET_IFNAME" not in os.environ:
+            _connecting_on_loopback.append(None)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        yield
+    finally:
+        with _loopback_lock:
+            if is_ours:
+                _connecting_on_loopback.pop()
+                if not _connecting_on_loopback:
+                    del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+class _Waiters:
+    """Threads that await transfers. One is started only when all are busy, since that costs more than a small hop."""
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+        self._tasks = queue.SimpleQueue[Callable[[], object] | None]()
+        self._idle = collections.deque[None]()
+
+    def submit(self, task: Callable[[], object]) -> None:
+        try:
+            self._idle.pop()
+        except IndexError:
+            self.threads.append(thread := threading.Thread(target=self._serve, name="allsum-gloo", daemon=True))
+            thread.start()
+        self._tasks.put(task)
+
+    def close(self) -> None:
+        """Each thread ends once no task is left for it."""
+        self._tasks.put(None)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task
+            self._idle.append(None)
+        self._tasks.put(None)
 
 
 class _Works:
@@ -147,7 +195,6 @@ class _Works:
         self._awaited: set[int] = set()
         self._succeeded, self._unfinished = False, threading.Lock()
         self._unfinished.acquire()
-        self.thread = threading.Thread(name="allsum-gloo", daemon=True)
         engine.unfinished.add(self)
 
     def add(self, peer: int | None, operation: Callable[..., Any], *arguments: Any) -> None:
@@ -156,10 +203,8 @@ class _Works:
         with contextlib.suppress(RuntimeError):
             keep_result(work, operation, *arguments)
 
-    def start(self, deadline: float = math.inf) -> "_Works":
-        """At `deadline`, Gloo hangs up."""
-        self.thread = threading.Thread(target=self._await_all, args=[deadline], name="allsum-gloo", daemon=True)
-        self.thread.start()
+    def start(self) -> "_Works":
+        self._engine.waiters.submit(self.await_all)
         return self
 
     def wait(self, seconds: float) -> bool:
@@ -168,20 +213,25 @@ class _Works:
     def awaited(self) -> set[int]:
         return self._awaited
 
-    def _await_all(self, deadline: float) -> None:
-        failed: set[int | None] = set()
+    def await_all(self, deadline: float | None = None) -> None:
+        """At `deadline`, Gloo closes all connections."""
+        failed: set[int] = set()
+        succeeded = True
         for peer, work in self._works:
-            self._awaited = {rank for rank in (*failed, peer) if rank is not None}
-            with contextlib.suppress(RuntimeError):
-                if work and work[0].wait(_duration(max(deadline - time.monotonic(), 0.001))):
+            self._awaited = failed if peer is None else {*failed, peer}
+            try:
+                if work and work[0].wait(_FOREVER if deadline is None else _duration(deadline - time.monotonic())):
                     continue
-            failed.add(peer)
+            except RuntimeError:
+                pass
+            succeeded = False
             if peer is not None:
-                self._engine.dead.add(peer)
-        self._awaited = {rank for rank in failed if rank is not None}
+                failed = {*failed, peer}
+                self._engine.note_hang_up(peer)
+        self._awaited = failed
         self._works.clear()
         self._engine.unfinished.discard(self)
-        if not failed:
+        if succeeded:
             self._succeeded = True
             self._unfinished.release()
 
@@ -203,24 +253,30 @@ class _Reducer:
 
     def close(self) -> None:
         if self._last and not self._last.wait(0):
-            self._engine.hang_up(self._group)  # the group's destructor waits for the call
+            self._engine.abandon(self._group)  # the group's destructor waits for the call
         del self._group
 
 
 class GlooEngine(Engine):
-    name = "gloo"
+    name, needs_exact_lengths, single_window_bytes = "gloo", True, 4 << 20
 
     def __init__(self, store: Any, rank: int, size: int, timeout_seconds: float, on_loopback: bool) -> None:
         super().__init__(rank, size)
         self.torch = import_engine("torch", "transport 'gloo'", "torch")
         self.unfinished: set[_Works] = set()
+        self.waiters = _Waiters()
         self.owned = contextlib.ExitStack()  # closes with the engine
         self._store, self._timeout, self._on_loopback = store, _duration(timeout_seconds), on_loopback
         self._group = self._connect("ranks", rank, size)
-        self._peers = [peer for peer in range(size) if peer != rank]
-        self._frames = np.zeros((size, _FRAME_TEXT_BYTES + 1), np.uint8)
-        self._texts = dict.fromkeys(self._peers, b"")
-        self._listening = {peer: self._listen(peer) for peer in self._peers}
+        self._notices = collections.deque[tuple[int, bytes]]()
+        self._farewells: dict[int, object] = {}  # by peer, what has sent it
+        self._listeners = {
+            peer: threading.Thread(target=self._listen, args=[peer], name="allsum-gloo", daemon=True)
+            for peer in range(size)
+            if peer != rank
+        }
+        for listener in self._listeners.values():
+            listener.start()
 
     def start(self, sends: Sequence[EngineTransfer], recvs: Sequence[EngineTransfer]) -> _Works:
         works = _Works(self)
@@ -236,71 +292,84 @@ class GlooEngine(Engine):
         return _Reducer(self, self._connect(name, ranks.index(self.rank), len(ranks)))
 
     def close(self) -> None:
-        # A connection that closes can drop what it has not delivered. A peer asks for one more frame only after it
-        # has read all that came before.
-        deadline, farewell = time.monotonic() + _FAREWELL_SECONDS, _Works(self)
-        for peer in set(self._peers) - self.dead - self.silent:
-            self._send_frame(farewell, peer, b"", _NOTHING)
-        farewell.start(deadline)  # Gloo never reports a send that it was writing as the peer hung up
-        while farewell.thread.is_alive() and time.monotonic() < deadline:
-            list(self._collect())
-            farewell.thread.join(0.001)
-        self.hang_up(self._group)
-        for works in list(self.unfinished):
-            if works.thread.is_alive():  # a thread that left C++ while Python exits would abort the process
-                works.thread.join(_FAREWELL_SECONDS)
-            else:  # an interrupt kept it from starting, and its transfers would keep the group's sockets open
-                self.unfinished.discard(works)
-        del self._listening, self._group, self._store
+        # A connection that closes can drop what it has not delivered. A peer answers once it has read all of that.
+        deadline, present = time.monotonic() + _FAREWELL_SECONDS, self._listeners.keys() - self.dead - self.silent
+        self._say_farewell(present).await_all(deadline)
+        _join([self._listeners[peer] for peer in present], deadline)
+        self.waiters.close()
+        threads = [*self._listeners.values(), *self.waiters.threads]
+        if not _join(threads, time.monotonic() + _SETTLE_SECONDS):
+            self.abandon(self._group)
+            _join(threads, time.monotonic() + _FAREWELL_SECONDS)  # leaving C++ while Python exits aborts the process
+        self.unfinished.clear()  # an interrupt may have kept some from any thread, and they would keep the sockets open
+        del self._group, self._store
         self.owned.close()
 
-    def hang_up(self, group: Any) -> None:
+    def abandon(self, group: Any) -> None:
+        """End the transfers that a failed call has left. PyTorch can abort neither them nor a Gloo group, and only a
+        timeout makes Gloo close its connections."""
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):
                 group.recv([self.torch.empty(1)], peer, ENGINE_TAG).wait(datetime.timedelta(milliseconds=1))
 
+    def note_hang_up(self, peer: int) -> None:
+        """Its last notices come first, since they may say why."""
+        if (listener := self._listeners[peer]) is not threading.current_thread():
+            listener.join(_FAREWELL_SECONDS)
+        self.dead.add(peer)
+
     def _connect(self, name: str, rank: int, size: int) -> Any:
         distributed = import_distributed()
-        gloo, options = distributed.ProcessGroupGloo, self._timeout
-        if self._on_loopback:
-            options = gloo._Options()
-            options._timeout, options._devices = self._timeout, [gloo.create_device(hostname="127.0.0.1")]
         try:
-            return gloo(distributed.PrefixStore(name, self._store), rank, size, options)
+            with _on_loopback() if self._on_loopback else contextlib.nullcontext():
+                return distributed.ProcessGroupGloo(
+                    distributed.PrefixStore(name, self._store), rank, size, self._timeout
+                )
         except RuntimeError as error:
             raise AllsumError(
                 f"Gloo could not connect the ranks: {_first_line(error)}. GLOO_SOCKET_IFNAME picks its interface"
             ) from None
 
-    def _listen(self, peer: int) -> Any:
-        self._frames[peer, -1] = 0
-        try:
-            return self._group.recv([self.torch.from_numpy(self._frames[peer])], peer, NOTICE_TAG)
-        except RuntimeError:
-            self.dead.add(peer)
-            return None
+    def _listen(self, peer: int) -> None:
+        frame, notice, marks = bytearray(_FRAME.size), b"", 0
+        tensors = [self.torch.frombuffer(frame, dtype=self.torch.uint8)]
+        with contextlib.suppress(RuntimeError):  # the connection has closed
+            while not marks & _FAREWELL:
+                self._group.recv(tensors, peer, NOTICE_TAG).wait(_FOREVER)
+                marks, length, text = _FRAME.unpack(frame)
+                notice = (b"" if marks & _FIRST else notice) + text[:length]  # an interrupt may have cut one short
+                if marks & _LAST:
+                    self._notices.append((peer, notice))
+            self._say_farewell([peer]).await_all()
 
-    def _send_frame(self, works: _Works, peer: int, text: bytes, mark: int) -> None:
-        frame = np.frombuffer(bytearray(text.ljust(_FRAME_TEXT_BYTES, b"\0") + bytes([mark])), np.uint8)
-        works.add(peer, self._group.send, [self.torch.from_numpy(frame)], peer, NOTICE_TAG)
+    def _say_farewell(self, peers: Iterable[int]) -> _Works:
+        """Once to each peer, whether this rank is closing or only answers."""
+        works = _Works(self)
+        for peer in peers:
+            if self._farewells.setdefault(peer, token := object()) is token:
+                self._send_frame(works, peer, b"", _FAREWELL)
+        return works
+
+    def _send_frame(self, works: _Works, peer: int, text: bytes, marks: int) -> None:
+        frame = self.torch.frombuffer(bytearray(_FRAME.pack(marks, len(text), text)), dtype=self.torch.uint8)
+        works.add(peer, self._group.send, [frame], peer, NOTICE_TAG)
 
     def _post(self, notices: Sequence[tuple[int, bytes]]) -> None:
         works = _Works(self)
         for peer, notice in notices:
-            for start in range(0, len(notice), _FRAME_TEXT_BYTES):  # unpickling ignores the padding
+            for start in range(0, len(notice), _FRAME_TEXT_BYTES):
                 stop = start + _FRAME_TEXT_BYTES
-                mark = (_MORE if stop < len(notice) else _LAST) | _FIRST * (start == 0)
-                self._send_frame(works, peer, notice[start:stop], mark)
+                self._send_frame(works, peer, notice[start:stop], _FIRST * (start == 0) | _LAST * (stop >= len(notice)))
         works.start()
 
     def _collect(self) -> Iterator[tuple[int, bytes]]:
-        while peers := np.flatnonzero(self._frames[:, -1]).tolist():
-            for peer in peers:
-                with contextlib.suppress(RuntimeError):
-                    self._listening[peer].wait(_FOREVER)
-                mark = self._frames[peer, -1]
-                before = b"" if mark & _FIRST else self._texts[peer]  # an interrupt may have cut a notice short
-                self._texts[peer] = before + self._frames[peer, :-1].tobytes()
-                self._listening[peer] = self._listen(peer)
-                if mark & _LAST:
-                    yield peer, self._texts[peer]
+        while self._notices:
+            yield self._notices.popleft()
+
+
+def _join(threads: Sequence[threading.Thread], deadline: float) -> bool:
+    """Whether all have ended by then."""
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
+    return not any(thread.is_alive() for thread in threads)

@@ -147,14 +147,15 @@ class MpiEngine(Engine):
 
     def _post(self, notices: Sequence[tuple[int, bytes]]) -> None:
         for peer, notice in notices if self._usable else ():
-            keep_result(self._posted, self._comm.isend, notice, peer, NOTICE_TAG)
+            keep_result(self._posted, self._comm.Isend, notice, peer, NOTICE_TAG)
 
     def _collect(self) -> Iterator[tuple[int, bytes]]:
         if self._usable:
             self._posted = [request for request in self._posted if not request.Test()]
             status = self.mpi.Status()
-            while message := self._comm.improbe(tag=NOTICE_TAG, status=status):
-                yield status.source, message.recv()
+            while message := self._comm.Improbe(tag=NOTICE_TAG, status=status):
+                message.Recv(notice := bytearray(status.Get_count()))
+                yield status.source, bytes(notice)
 
     def _retire(self, *_: Any) -> None:
         with self._lock:

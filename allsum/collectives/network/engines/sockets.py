@@ -71,7 +71,7 @@ class SocketEngine(Engine):
 
     def deliver(self, transfer: EngineTransfer) -> bool:
         if (payload := self._take(transfer.peer, transfer.tag)) is not None:
-            transfer.buffer.data[:] = payload
+            transfer.buffer.data[: len(payload)] = payload
         return payload is not None
 
     def close(self) -> None:
