@@ -59,3 +59,12 @@ def test_native_calls_stand_beside_nccls_own_in_every_mode(tmp_path):
     _, saved = measured(tmp_path, "native", "--sizes", "1M", "--rounds", 1)
     assert len({(row["mode"], row["call"]) for row in saved["results"]}) == 8
     assert all(row["ratio"] == pytest.approx(row["nccl_us"] / row["time_us"]) for row in saved["results"])
+
+
+@pytest.mark.gpus(1)
+def test_a_call_with_a_late_peer_stands_beside_nccls_own(tmp_path):
+    if nccl.version() < nccl.SHARED_GPU_SINCE:
+        pytest.skip("needs NCCL 2.30 in ALLSUM_NCCL_LIBRARY")
+    _, saved = measured(tmp_path, "late", "--sizes", "1K", "--rounds", 1)
+    assert [row["call"] for row in saved["results"]] == ["default", "native"]
+    assert all(row["ratio"] == pytest.approx(row["time_us"] / row["nccl_us"]) for row in saved["results"])

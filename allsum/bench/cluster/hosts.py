@@ -1,9 +1,10 @@
-"""Two hosts on this machine: network namespaces with names of their own, joined by one cable and to nothing else."""
+"""Hosts on this machine: network namespaces with names of their own, joined to each other and to nothing else."""
 
 import contextlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,12 @@ from allsum import settings
 from allsum.bench.ranks.jobs import ALLSUM_RUN, job_environment
 from allsum.errors import AllsumError
 
-NAMES = ("ash", "birch")
-ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for documentation
+NAMES = ("ash", "birch", "cedar", "elm")
+ADDRESSES = ("192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4")  # reserved for documentation
 INTERFACE = "cable"
 
 _SETUP_SECONDS = 120
+_IDLE = "echo && exec cat"
 
 
 class NoNamespaces(AllsumError):
@@ -26,12 +28,14 @@ class NoNamespaces(AllsumError):
 class Hosts(contextlib.ExitStack):
     """Commands run in `folder`, with `environment`. Closing ends them, and the hosts."""
 
-    def __init__(self) -> None:
+    def __init__(self, delay_seconds: float = 0) -> None:
+        """Two hosts on one cable. With a delay each way, four on a switch."""
         super().__init__()
+        self.names = NAMES if delay_seconds else NAMES[:2]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="allsum-")))
         self._as_root: list[str] = []
         try:
-            self._build()
+            self._build(delay_seconds)
         except (OSError, subprocess.CalledProcessError) as error:
             self.close()
             raise NoNamespaces(f"cannot make network namespaces: {getattr(error, 'stderr', '') or error}") from None
@@ -45,29 +49,35 @@ class Hosts(contextlib.ExitStack):
             "OMPI_MCA_btl": "self,vader,tcp",
         }
 
-    def _build(self) -> None:
+    def _build(self, delay_seconds: float) -> None:
         table = "".join(f"{address} {name}\n" for address, name in zip(ADDRESSES, NAMES, strict=True))
         (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{table}")
         if os.geteuid():  # an ordinary user may be root in a user namespace
-            owner = self._hold(["unshare", "--map-root-user"], "true")
+            owner = self._hold(["unshare", "--map-root-user"], _IDLE)
             self._as_root = ["nsenter", f"--target={owner}", "--user", "--preserve-credentials"]
-        setup = 'hostname "$1" && mount --bind "$2" /etc/hosts'
+        setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && ' + _IDLE
         unshare = [*self._as_root, "unshare", "--net", "--uts", "--mount"]
-        self._pids = [self._hold(unshare, setup, name, str(self.folder / "hosts")) for name in NAMES]
-        self._ip(0, "link", "add", "name", INTERFACE, "type", "veth", "peer", "name", INTERFACE, "netns", self._pids[1])
-        for host, address in enumerate(ADDRESSES):
+        self._pids = [self._hold(unshare, setup, name, str(self.folder / "hosts")) for name in self.names]
+        if delay_seconds:
+            switch = sys.executable, "-P", "-m", "allsum.bench.cluster.switch", str(len(self.names)), str(delay_seconds)
+            self._pids.append(self._hold(unshare, 'exec "$@"', *switch))
+            for host in range(len(self.names)):
+                self._ip(-1, "link", "set", f"port{host}", "name", INTERFACE, "netns", self._pids[host])
+        else:
+            self._ip(0, "link", "add", "name", INTERFACE, "type", "veth", "peer", INTERFACE, "netns", self._pids[1])
+        for host, address in enumerate(ADDRESSES[: len(self.names)]):
             self._ip(host, "address", "add", f"{address}/24", "dev", INTERFACE)
             self._ip(host, "link", "set", "lo", "up")
             self._ip(host, "link", "set", INTERFACE, "up")
-        # mpirun starts on the first host, and reaches the second as it would by ssh.
-        skip_to_the_command = f'while [ "$1" != {NAMES[1]} ]; do shift || exit; done; shift'
+        # mpirun starts on the first host, and reaches the others as it would by ssh.
+        ways = (f'{name}) shift; exec {shlex.join(self._enter(i))} sh -c "$*";;' for i, name in enumerate(self.names))
         ssh = self.folder / "ssh"
-        ssh.write_text(f'#!/bin/sh\n{skip_to_the_command}\nexec {shlex.join(self._enter(1))} sh -c "$*"\n')
+        ssh.write_text(f'#!/bin/sh\nwhile [ $# != 0 ]; do case "$1" in {" ".join(ways)} esac; shift; done; exit 1\n')
         ssh.chmod(0o755)
 
-    def _hold(self, unshare: Sequence[str], setup: str, *arguments: str) -> int:
-        """The id of a process in new namespaces. It lasts until this one closes its input, or dies."""
-        command = [*unshare, "sh", "-c", f"{setup} && echo && exec cat", "sh", *arguments]
+    def _hold(self, unshare: Sequence[str], script: str, *arguments: str) -> int:
+        """The id of a process in new namespaces. It prints a line when ready, and lasts until its input closes."""
+        command = [*unshare, "sh", "-c", script, "sh", *arguments]
         pipe = subprocess.PIPE
         holder = self.enter_context(subprocess.Popen(command, text=True, stdin=pipe, stdout=pipe, stderr=pipe))
         if not (holder.stdout and holder.stdout.readline()):
@@ -103,13 +113,14 @@ class Hosts(contextlib.ExitStack):
 
     def launch_with_mpirun(self, ranks_on_each: int, *program: str) -> list[subprocess.Popen[str]]:
         """From the first host, with a hostfile. The ranks meet through MPI."""
-        (self.folder / "hostfile").write_text("".join(f"{name} slots={ranks_on_each}\n" for name in NAMES))
+        (self.folder / "hostfile").write_text("".join(f"{name} slots={ranks_on_each}\n" for name in self.names))
         return [self.start(0, [*ALLSUM_RUN, "--hostfile", "hostfile", "--allow-run-as-root", *program])]
 
     def launch_on_each(self, ranks_on_each: int, *program: str) -> list[subprocess.Popen[str]]:
         """With a launcher on each host. The ranks meet through Gloo."""
-        flags = ["--nnodes", "2", "--nproc-per-node", str(ranks_on_each), "--master-addr", NAMES[0]]
-        return [self.start(host, [*ALLSUM_RUN, *flags, "--node-rank", str(host), *program]) for host in range(2)]
+        count = len(self.names)
+        flags = ["--nnodes", str(count), "--nproc-per-node", str(ranks_on_each), "--master-addr", NAMES[0]]
+        return [self.start(host, [*ALLSUM_RUN, *flags, "--node-rank", str(host), *program]) for host in range(count)]
 
 
 def outputs_of(launchers: Sequence[subprocess.Popen[str]], timeout_seconds: float | None = None) -> str:
@@ -118,9 +129,9 @@ def outputs_of(launchers: Sequence[subprocess.Popen[str]], timeout_seconds: floa
     try:
         output = "".join(launcher.communicate(timeout=seconds)[0] for launcher in launchers)
     except subprocess.TimeoutExpired:
-        raise AllsumError(f"the job on two hosts did not end within {seconds:g} s") from None
+        raise AllsumError(f"the job on several hosts did not end within {seconds:g} s") from None
     if any(launcher.returncode for launcher in launchers):
-        raise AllsumError(f"the job on two hosts failed:\n{output}")
+        raise AllsumError(f"the job on several hosts failed:\n{output}")
     return output
 
 

@@ -23,6 +23,7 @@ from allsum.bench.ranks.jobs import READY, require_no_launcher, run_jobs
 from allsum.bench.report import Column, Report, Row, describe_machine, table_header, table_row
 from allsum.bench.timing import Graphs, time_streams, wait_for
 from allsum.collectives.network.engines.nccl import group
+from allsum.collectives.network.replays import EAGER_CALLS
 from allsum.collectives.startup import init
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
@@ -108,9 +109,10 @@ class _StreamRanks:
             for out in self._outputs:
                 out[:count].fill(0)
             import_cupy().cuda.Device().synchronize()
-            # In allsum's first call the ranks agree, so each needs a thread.
-            (_in_threads if calls is ours else _in_one_group)(calls)
-            wait_for(self.streams)
+            # In allsum's first calls the ranks agree and capture, so each needs a thread.
+            for _ in range(2 + EAGER_CALLS):
+                (_in_threads if calls is ours else _in_one_group)(calls)
+                wait_for(self.streams)
             if not all((out[:count] == size * (size + 1) // 2).all() for out in self._outputs):
                 raise AllsumError(f"the sum of {4 * count} bytes is wrong with {way}")
         return {way: partial(_in_one_group, calls) for way, calls in ways.items()}
