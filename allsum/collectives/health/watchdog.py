@@ -32,10 +32,10 @@ class _Watchdog:
     def forget(self, watched: Watched) -> None:
         with self._lock:
             self._watched = [each for each in self._watched if each is not watched]
-            self.wake()
             if self._watched or not (thread := self._thread):
-                return
+                return self.wake()
             self._thread, alarm = None, self._alarm
+        os.eventfd_write(alarm, 1)  # no sooner, or it could go back to sleep
         thread.join()
         os.close(alarm)
 
