@@ -13,7 +13,7 @@ from allsum.errors import AllsumError
 from allsum.runtime.devices import Gpu, call
 from allsum.runtime.ordering import StreamOrder, new_stream
 
-_WORD_BYTES = 8
+_WORD_BYTES = 32 * 32 * 8  # with its copies, as in parameters.cuh
 
 
 class Halt:

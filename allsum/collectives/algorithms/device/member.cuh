@@ -28,7 +28,7 @@ template <class Geometry> class Member {
 
   // A call that follows a failed one of another communicator fails too, since it may have that call's output as its input.
   DEVICE bool may_start() const {
-    uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted) : 0;
+    uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted + block() % kHaltCopies * kHaltStride) : 0;
     if (!(failed | halted)) return true;
     if (!failed) record(membership_, kHalted);
     return false;
@@ -101,7 +101,7 @@ template <class Geometry> class Member {
   static OUTLINED void record(const Membership<Geometry>& membership, Failure failure) {
     if (failure == kAborted && load_relaxed(&membership.status->failure)) return;  // another thread is recording
     ROLLED for (uint32 channel = 0; channel < membership.channels; ++channel) store_relaxed(&membership.own_channels()[channel].failed, 1);
-    if constexpr (kOnGpu) store_relaxed(membership.halted, 1);
+    ROLLED for (uint32 copy = 0; kOnGpu && copy < kHaltCopies; ++copy) store_relaxed(membership.halted + copy * kHaltStride, 1);
     if (load_relaxed(&membership.status->failure)) return;
     store_relaxed(&membership.status->serial, membership.serial);
     store_release(&membership.status->failure, failure);

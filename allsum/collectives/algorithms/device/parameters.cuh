@@ -21,6 +21,9 @@ struct Signature {
 
 enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kCountsMismatch, kTimeout, kLost, kAborted, kInterrupted, kHalted };
 
+// `halted` has copies, this many words apart. Loads of one word by every warp would queue up.
+constexpr uint32 kHaltCopies = 32, kHaltStride = 32;
+
 // In host memory, private to one rank.
 struct Status {
   // From the host.
