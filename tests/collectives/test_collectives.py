@@ -134,6 +134,16 @@ def test_split_orders_by_key_and_leaves_out_none(world):
     assert world.run(check) == [(1, [2, 0]), None, (0, [2, 0])]
 
 
+def test_colors_are_compared_by_value_and_other_objects_are_refused(cpu_world):
+    def check(comm):
+        with pytest.raises(TypeError, match="color is a set; expected a number"):
+            comm.split({1})
+        with comm.split([("row", 1), ("row", np.int64(1)), ("row", "1")][comm.rank]) as group:
+            return group.size
+
+    assert cpu_world.run(check) == [2, 2, 1]
+
+
 def test_sibling_groups_run_at_the_same_time(threads):
     def check(comm):
         with comm.split(comm.rank % 2) as group:
