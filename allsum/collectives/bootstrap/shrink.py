@@ -139,11 +139,20 @@ class _Shrink:
 
     def _require_majority(self) -> None:
         """Where ranks can be cut off from each other and live on, at most one side may go on."""
-        survivors, alive = self._own.survivors, set(self._state.members) - self._gone() | self._own.survivors
-        if self._state.recorder.can_be_cut and (2 * len(survivors), min(alive) in survivors) <= (len(alive), False):
-            others = alive - survivors
+        survivors, members, recorder = self._own.survivors, self._state.members, self._state.recorder
+        if not recorder.can_be_cut:
+            return
+
+        def is_majority_of(ranks: frozenset[int]) -> bool:
+            return (2 * len(survivors), min(ranks) in survivors) > (len(ranks), False)
+
+        if not is_majority_of(alive := frozenset(members) - self._gone() | survivors):
             text = (
-                f"{name_ranks(survivors)} cannot reach {name_ranks(others)}, which may be going on as the majority. "
-                "Only one side of a cut network may"
+                f"{name_ranks(survivors)} cannot reach {name_ranks(alive - survivors)}, which may be going on as the "
+                "majority. Only one side of a cut network may"
             )
-            raise for_members(RankTimeoutError(text, others), self._state.members)
+            raise for_members(RankTimeoutError(text, alive - survivors), members)
+        vanished = {rank for rank in set(members) - alive if recorder.may_have_missed_news_of(members.index(rank))}
+        if not is_majority_of(alive | vanished):
+            text = f"rank {self._rank} was not answering when {name_ranks(vanished)} left, and may have been left out"
+            raise for_members(RankTimeoutError(text, [self._rank]), members)

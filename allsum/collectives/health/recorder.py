@@ -78,6 +78,10 @@ class Recorder:
         """Whether answers to `ask` may yet come."""
         return False
 
+    def may_have_missed_news_of(self, rank: int) -> bool:
+        """Whether it has not answered since this rank was itself silent. What it sent then is lost if it has left."""
+        return False
+
     def gone(self) -> Mapping[int, bool]:
         """The ranks that have left, and whether each is known to have died."""
         return {}

@@ -3,6 +3,7 @@
 A rank that has waited a while asks those that it waits for, and their watchdogs answer.
 """
 
+import collections
 import dataclasses
 import math
 import time
@@ -17,6 +18,7 @@ from allsum.errors import RankError
 
 _ANSWER_SECONDS = 1.0  # a rank that takes longer is frozen, cut off, or holds the GIL
 _ASK_AGAIN_SECONDS, _ASK_AGAIN_SECONDS_PER_RANK = 0.2, 0.01
+_MOST_CONFIRMING = 16  # the others matter only if most ranks die
 
 
 class _Notice(NamedTuple):
@@ -25,6 +27,7 @@ class _Notice(NamedTuple):
     report: Report | None = None
     error: RankError | None = None
     dead: frozenset[int] = frozenset()  # ranks of the engine, known to the sender of the error
+    silences: int = 0  # how many the asker has had. The answer repeats it
 
 
 class EngineRecorder(Recorder):
@@ -37,13 +40,17 @@ class EngineRecorder(Recorder):
         self._asked_at: dict[int, float] = {}  # of the ranks that have yet to answer
         self._gone: dict[int, bool] = {}
         self._error: RankError | None = None
+        self._refreshed_at = time.monotonic()
+        self._silences = 0
+        self._unconfirmed: set[int] = set()  # the ranks that have not answered since the latest
 
     def refresh(self, own: Callable[[], Report]) -> None:
-        group, engine, askers = self._group, self._engine, set()
+        group, engine, askers = self._group, self._engine, collections.defaultdict(set)
+        self._notice_own_silence()
         dead = group.among(engine.dead)  # first, since the last notices of a rank precede its hanging up
         for peer, content in group.notices():
             try:
-                report, error, others_dead = plain_data.decode(content, _Notice)
+                report, error, others_dead, silences = plain_data.decode(content, _Notice)
             except plain_data.DamagedMessage as fault:
                 self.first_error(damaged(self._members[peer], self._members[group.rank], fault))
                 continue
@@ -53,14 +60,16 @@ class EngineRecorder(Recorder):
             elif report:
                 self._reports[peer] = dataclasses.replace(report, posted_at=time.monotonic())
                 self._asked_at.pop(peer, None)
+                if silences == self._silences:
+                    self._unconfirmed.discard(peer)
                 if report.closed:
                     self._gone[peer] = False
             else:
-                askers.add(peer)
+                askers[silences].add(peer)
         self._gone = dict.fromkeys(dead, True) | self._gone
         engine.silent |= {group.ranks[rank] for rank in self._asked_at if self.is_silent(rank)}
-        if askers:
-            self._notify(askers, _Notice(own()))
+        for silences, peers in askers.items():
+            self._notify(peers, _Notice(own(), silences=silences))
 
     def publish(self, report: Report) -> None:
         self._notify(self._group.peers - self._gone.keys(), _Notice(report))
@@ -71,7 +80,7 @@ class EngineRecorder(Recorder):
         pause_seconds = -math.inf if at_once else max(_ASK_AGAIN_SECONDS, _ASK_AGAIN_SECONDS_PER_RANK * len(wanted))
         due = [rank for rank in wanted - self._asked_at.keys() if self.read(rank).age_seconds > pause_seconds]
         self._asked_at |= dict.fromkeys(due, time.monotonic())
-        self._notify(due, _Notice())
+        self._notify(due, _Notice(silences=self._silences))
 
     def read(self, rank: int) -> Report:
         return self._reports.get(rank) or Report()
@@ -82,6 +91,9 @@ class EngineRecorder(Recorder):
     def is_answering(self) -> bool:
         return any(rank not in self._gone and not self.is_silent(rank) for rank in self._asked_at)
 
+    def may_have_missed_news_of(self, rank: int) -> bool:
+        return rank in self._unconfirmed and not self.read(rank).closed
+
     def gone(self) -> Mapping[int, bool]:
         return self._gone
 
@@ -90,6 +102,15 @@ class EngineRecorder(Recorder):
             self._notify(self._group.peers - self._gone.keys(), _Notice(error=own, dead=frozenset(self._engine.dead)))
             self._error = own
         return self._error
+
+    def _notice_own_silence(self) -> None:
+        """Notices keep their order, so a peer's answer shows that it has said no more in the meantime."""
+        last, self._refreshed_at = self._refreshed_at, time.monotonic()
+        if self._refreshed_at - last > _ANSWER_SECONDS:
+            self._silences += 1
+            self._unconfirmed |= (present := self._group.peers - self._gone.keys())
+            following = sorted(present, key=lambda peer: (peer - self._group.rank) % self._group.size)
+            self._notify(following[:_MOST_CONFIRMING], _Notice(silences=self._silences))
 
     def _notify(self, peers: Collection[int], notice: _Notice) -> None:
         self._group.notify(peers, plain_data.encode(notice))

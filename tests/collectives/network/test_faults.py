@@ -58,6 +58,51 @@ def test_survivors_name_a_victim_in_mid_transfer_and_go_on_without_it(threads, f
     assert results == [(kind, [victim], rank, [2]) for rank in range(2)]
 
 
+def test_a_rank_that_wakes_after_the_others_have_finished_does_not_go_on_alone(worlds):
+    def rank_main(comm):
+        pids = comm.all_gather_object(os.getpid())
+        if comm.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            failure_of(comm, comm.barrier)
+            error = failure_of(comm, comm.shrink)
+            return type(error), error.ranks
+        comm.set_timeout(1)
+        failure_of(comm, comm.barrier)
+        comm.set_timeout(60)
+        comm.shrink().close()
+        comm.close()
+        return pids[2]
+
+    with Job(rank_main, worlds["cpu-processes"], before_init=two_machines()) as job:
+        [frozen] = {job.result(rank) for rank in range(2)}
+        os.kill(frozen, signal.SIGCONT)
+        assert job.result(2) == (RankTimeoutError, [2])
+
+
+def test_a_rank_that_was_suspended_earlier_still_outlives_its_peers(worlds):
+    def rank_main(comm):
+        frozen = comm.all_gather_object(os.getpid())[2]
+        if comm.rank == 0:
+            os.kill(frozen, signal.SIGSTOP)
+            time.sleep(1.5)
+            os.kill(frozen, signal.SIGCONT)
+        comm.barrier()
+        recorder = comm._state.recorder
+        while comm.rank == 2 and (not recorder._silences or recorder._unconfirmed):
+            time.sleep(0.01)
+        comm.barrier()
+        if comm.rank == 2:
+            comm.send(np.ones(1), 0), comm.send(np.ones(1), 1)
+            failure_of(comm, comm.barrier)
+            with comm.shrink() as alone:
+                return alone.size
+        comm.recv(np.ones(1), 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with Job(rank_main, worlds["cpu-processes"], before_init=two_machines()) as job:
+        assert job.result(2) == 1
+
+
 def test_a_machine_that_never_starts_is_named(worlds):
     with Job(lambda comm: None, worlds["cpu-processes"], absent=2, timeout=2, before_init=two_machines()) as job:
         errors = [job.result(rank) for rank in range(2)]
