@@ -89,8 +89,6 @@ class Gpu:
     uuid: str
     capability: tuple[int, int]
     multiprocessors: int
-    shared_bytes_per_block: int  # the most that a kernel may opt in to
-    l2_bytes: int
 
     @property
     def arch(self) -> str:
@@ -126,8 +124,6 @@ def get_gpu(index: int) -> Gpu:
         uuid=f"GPU-{uuid.UUID(bytes=bytes(call('cuDeviceGetUuid', index).bytes))}",
         capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-        shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
     )
     if gpu.capability < OLDEST_CAPABILITY:
         raise CudaNotAvailableError(f"CUDA not available: {gpu.name} is {gpu.arch}, and allsum needs sm_70 or later")
