@@ -20,6 +20,9 @@ from allsum import MismatchError, RankLostError, RankTimeoutError
 from allsum.collectives.algorithms.device.workspace import Failure, Status
 from allsum.collectives.control.mesh import Mesh
 from allsum.collectives.health import policy
+from allsum.collectives.health.diagnosis import timed_out
+from allsum.collectives.health.history import Entry
+from allsum.collectives.health.recorder import Activity
 from allsum.runtime.compiler import compile_for_host
 from tests.collectives import chaos
 from tests.collectives.helpers import failure_of, get, headline, put
@@ -242,3 +245,14 @@ def test_python_and_the_kernels_agree_on_the_status_page():
     checks += (f"k{failure.name.title().replace('_', '')} == {failure.value}" for failure in Failure)
     source = '#include "collectives/algorithms/device/parameters.cuh"\nusing namespace allsum::collectives;\n'
     assert compile_for_host(source + "".join(f"static_assert({check});\n" for check in checks)).exists()
+
+
+def test_a_timeout_blames_neither_those_that_a_shrink_awaits_nor_those_of_whom_there_is_no_news():
+    cause, call = allsum.RankTimeoutError("rank 5 did not arrive", [5]), Entry(1, "gloo", "barrier")
+    chain = {
+        1: Activity("last finished a call"),
+        2: Activity("waits", frozenset({3, 5})),
+        4: Activity("waits in shrink", frozenset({1, 2, 3, 5}), cause, shrinking=True),
+        5: Activity("not responding"),
+    }
+    assert [timed_out(awaited, chain, 3, 0, call).world_ranks for awaited in ([2, 4], [4], [3])] == [[5], [5], [3]]

@@ -57,12 +57,16 @@ def timed_out(awaited: Collection[int], chain: Chain, seconds: float, rank: int,
     if call is None:
         who = name_ranks(awaited) if awaited else "some ranks, which the engine does not name,"
         return RankTimeoutError(f"{who} did not start within {seconds:g} s", awaited)
-    ends = {peer: activity for peer, activity in follow(awaited, chain) if not activity.waiting_for and peer != rank}
-    at_fault = {peer for peer, activity in ends.items() if not activity.cause}
-    for stopped, activity in () if at_fault else ends.items():
+    # A rank in `shrink` has stopped at its cause. Those that it waits for have only yet to hear of that.
+    stopped = {peer: each._replace(waiting_for=frozenset()) for peer, each in chain.items() if each.shrinking}
+    reached = follow(awaited, {**chain, **stopped})
+    ends = {peer: activity for peer, activity in reached if not activity.waiting_for and peer != rank}
+    known = {peer: activity for peer, activity in ends.items() if peer in chain}
+    at_fault = {peer for peer, activity in known.items() if not activity.cause}
+    for peer, activity in () if at_fault else known.items():
         assert activity.cause
-        return inherited(activity.cause, stopped, rank, call)
-    at_fault = at_fault or set(awaited)
+        return inherited(activity.cause, peer, rank, call)
+    at_fault = at_fault or set(ends or awaited)
     shown = sorted({*sorted(chain)[:_MOST_SHOWN], rank, *at_fault} & set(chain))
     table = tabulate({peer: chain[peer].text for peer in shown})
     return RankTimeoutError(f"{name_ranks(at_fault)} did not arrive within {seconds:g} s\n{table}", at_fault)
