@@ -39,7 +39,7 @@ _COLUMNS = {
 def command(
     machines: Annotated[str, Option(help="Numbers of machines. Powers of two are quick.")] = "2,8,128,2048",
     gpus: Annotated[int, Option(min=1, max=MOST_GPU_RANKS, help="In each machine.")] = 8,
-    sizes: Annotated[str, Option(help="The sizes of the messages.")] = "1K,1M,4M,16M,64M,256M,1G",
+    sizes: Annotated[str, Option(help="The sizes of the messages.")] = "1K,1M,4M,8M,16M,32M,64M,256M,1G",
     dtype: Annotated[str, Option(help="Partial sums of a narrower float travel as float32.")] = "float32",
     machine_gbs: Annotated[float, Option(min=0.001, help="GB/s out of a GPU to its neighbours.")] = _MACHINE_GBS,
     network_gbs: Annotated[float, Option(min=0.001, help="GB/s out of a GPU to the network.")] = _NETWORK_GBS,

@@ -33,7 +33,7 @@ from allsum.runtime.devices import get_gpu
 Connect = Callable[[State], EngineGroup]
 
 _HOST_ENGINES = ("mpi", "gloo")  # as transports, they serve inside a machine too
-_Seat = tuple[str, str, str | None, str, str]  # the build, machine, GPU and transport of a rank, and a random token
+_Seat = tuple[str, str, str | None, str]  # the build, machine, GPU and transport of a rank
 
 
 def set_up(membership: Membership, fault: str = "") -> None:
@@ -44,12 +44,12 @@ def set_up(membership: Membership, fault: str = "") -> None:
     assert group.connect
     control = membership.control = NetworkControl(group.name, state, group.connect(state), group.gpu is not None)
     uuid = None if group.gpu is None else get_gpu(group.gpu).uuid
-    seat = build_name(), digest(group.machine), uuid, group.transport, os.urandom(8).hex()
+    seat = build_name(), digest(group.machine), uuid, group.transport
     payloads = [message.payload for message in control.exchange("init", plain_data.encode(seat))]
     builds = [next(iter(fields), None) for fields in control.read(payloads, tuple[object, ...])]
     if different := build_mismatch(state.members, builds):
         state.fail(different)
-    _, machines, uuids, transports, tokens = zip(*control.read(payloads, _Seat), strict=True)
+    _, machines, uuids, transports = zip(*control.read(payloads, _Seat), strict=True)
     machine.require_one_kind_of_device(state, uuids)
     machine.require_alike(state, transports, "their transports")
 
@@ -60,7 +60,7 @@ def set_up(membership: Membership, fault: str = "") -> None:
         topology, control, Inside.ENGINE if group.transport in _HOST_ENGINES else Inside.SHARED
     )
     scratches, own_fault = _join_neighbours(membership, scheduler.scratch_bytes)
-    membership.transports[None] = host.HostTransport(control, scheduler, scratches, tokens[0])
+    membership.transports[None] = host.HostTransport(control, scheduler, scratches)
     if group.gpu is None:
         return
     if fault := next(filter(None, control.all_gather("init", own_fault or fault)), ""):

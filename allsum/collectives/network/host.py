@@ -33,10 +33,10 @@ def scheduler_for(topology: Topology, control: NetworkControl, inside: Inside) -
 class HostTransport(EngineTransport):
     gpu = None
 
-    def __init__(self, control: NetworkControl, scheduler: Scheduler, scratches: Sequence[Mapping], token: str) -> None:
-        """`scratches` are those of this machine's ranks, if they share any. `token` names the group to the engine."""
+    def __init__(self, control: NetworkControl, scheduler: Scheduler, scratches: Sequence[Mapping]) -> None:
+        """`scratches` are those of this machine's ranks, if they share any."""
         super().__init__(control, scheduler, None)
-        self._group, self._engine, self._token = control.group, control.group.engine, token
+        self._group, self._engine = control.group, control.group.engine
         self.name, self._scratches = self._engine.name, scratches
         if scratches:
             own = scratches[self._neighbours[control.rank]]
@@ -149,7 +149,7 @@ class HostTransport(EngineTransport):
 
     def _native_sum(self, action: NativeSum, _: None) -> None:
         if self._reducer is None:
-            connecting = BackgroundCall(lambda: self._engine.reducer(self._group.ranks, self._token))
+            connecting = BackgroundCall(lambda: self._engine.reducer(self._group.ranks))
             self.control.wait(connecting)
             self._reducer = connecting.result
         assert self._reducer

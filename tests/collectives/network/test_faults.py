@@ -12,6 +12,7 @@ import pytest
 
 from allsum import AllsumError, MismatchError, RankLostError, RankTimeoutError
 from allsum.collectives.memory.gpu import GpuMemory
+from allsum.collectives.network.engines.base import Tag
 from allsum.launch.job import free_port
 from allsum.runtime.libraries import import_cupy
 from tests.collectives.expected import check_collective
@@ -198,9 +199,9 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
         def cycle(count):
             for _ in range(count):
                 with parent.split(0) as group, on_machines(group, "ab", "gloo") as comm:
-                    comm.all_reduce(np.ones(4, "float32"), algorithm="native")
-            deadline = time.monotonic() + 5  # for the last notices to leave
-            while parent._control.group.engine.unfinished and time.monotonic() < deadline:
+                    comm.all_reduce(np.ones(4, "float32"))
+            deadline = time.monotonic() + 5  # for the last notices to leave. One receive awaits the next
+            while len(parent._control.group.engine.unfinished) > 1 and time.monotonic() < deadline:
                 time.sleep(0.01)
             time.sleep(0.2)
             return usage()[0], len(os.listdir("/proc/self/task"))
@@ -210,20 +211,19 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
     engine_worlds["gloo-machines"].run(check, ranks=2)
 
 
-def test_a_farewell_that_gloo_never_reports_leaves_no_thread(engine_worlds):
-    class Unreported:
-        def wait(self, timeout):
-            time.sleep(min(timeout.total_seconds(), 1))
-            raise RuntimeError("timed out")
-
+def test_closing_ends_transfers_that_gloo_would_never_finish(engine_worlds):
     def check(parent):
         with on_machines(parent, "ab", "gloo") as comm:
-            engine = comm._control.group.engine
-            send = engine._send_frame
-            engine._send_frame = lambda works, peer, text, mark: (
-                send(works, peer, text, mark) if text else works.add(peer, Unreported)
-            )
-        return [thread for thread in (*engine._listeners.values(), *engine.waiters.threads) if thread.is_alive()]
+            group, peer = comm._control.group, 1 - comm.rank
+            engine, buffer = group.engine, np.zeros(8, np.uint8)
+            engine.start([group.send(peer, buffer, Tag.MESSAGE)], [])
+            engine.start([], [group.receive(peer, buffer, Tag.REPLY)])
+            if comm.rank:
+                parent.barrier()  # rank 0 closes alone
+        left = [thread for thread in (*engine._listeners.values(), *engine.waiters.threads) if thread.is_alive()]
+        if not comm.rank:
+            parent.barrier()
+        return left
 
     assert engine_worlds["gloo-machines"].run(check, ranks=2) == [[], []]
 

@@ -17,7 +17,7 @@ def test_every_collective(world):
         x = put(comm, np.ones(6, "int32"))
         return [comm.plan(name, x, algorithm="native").algorithm for name in REDUCTIONS]
 
-    assert world.run(check) == [["native"] * 3] * 3
+    assert world.run(check) == [["staged" if world.backend == "gloo-machines" else "native"] * 3] * 3
 
 
 def test_strided_arrays_and_work_in_place(nccl_world):

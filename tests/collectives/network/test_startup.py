@@ -80,7 +80,7 @@ def test_the_environment_picks_an_engine_on_one_machine(monkeypatch, ranks):
 
     monkeypatch.setenv("ALLSUM_TRANSPORT", "gloo")
     monkeypatch.setenv("ALLSUM_ALGORITHM", "native")
-    assert allsum.spawn(check, ranks, threads=True) == [(ranks, "gloo", "native")] * ranks
+    assert allsum.spawn(check, ranks, threads=True) == [(ranks, "gloo", "staged")] * ranks
 
 
 def test_a_gloo_group_that_outlives_its_communicator_writes_to_no_other_file(tmp_path):

@@ -120,7 +120,7 @@ class Engine:
     def reduces(self, dtype: DType, op: str) -> bool:
         return False
 
-    def reducer(self, ranks: Sequence[int], name: str) -> Reducer:
+    def reducer(self, ranks: Sequence[int]) -> Reducer:
         """Collective among `ranks`, and blocking."""
         raise NotImplementedError
 

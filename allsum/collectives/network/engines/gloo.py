@@ -1,7 +1,7 @@
 """Gloo as an engine, through PyTorch. It uses process groups of its own, and leaves `torch.distributed`'s alone.
 
 A Gloo transfer cannot be polled, and a wait that times out closes every connection. So transfers are awaited on
-other threads with no deadline, and so is the next notice from each peer.
+other threads with no deadline, and so is the next notice from each peer. Closing aborts those waits.
 """
 
 import collections
@@ -13,14 +13,17 @@ import queue
 import struct
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from allsum.collectives.control import plain_data
 from allsum.collectives.health.state import State
 from allsum.collectives.health.wording import claimed_twice
+from allsum.collectives.network.engines import gloo_abort
 from allsum.collectives.network.engines.base import (
-    ENGINE_TAG,
     NOTICE_TAG,
     BackgroundCall,
     Buffer,
@@ -30,19 +33,17 @@ from allsum.collectives.network.engines.base import (
     keep_result,
 )
 from allsum.errors import AllsumError, RankError, RankLostError
-from allsum.runtime.dtypes import DType
 
-_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "band": "BAND", "bor": "BOR", "bxor": "BXOR"}
-_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _FOREVER = datetime.timedelta(days=3650)
 _FAREWELL_SECONDS = 2.0
-_SETTLE_SECONDS = 0.05  # for the threads of finished transfers to end
+_LAST_NOTICES_SECONDS = 0.5
+_POLL_SECONDS = 0.002
 _STORE_POLL_SECONDS = 0.02
 
 # A notice travels in frames, since both ends of a transfer must know its length.
 _FRAME_TEXT_BYTES = 1020
 _FRAME = struct.Struct(f"<HH{_FRAME_TEXT_BYTES}s")  # marks, and the length of the text
-_FIRST, _LAST, _FAREWELL = 1, 2, 4
+_FIRST, _LAST = 1, 2
 
 _loopback_lock, _connecting_on_loopback = threading.Lock(), list[None]()
 
@@ -52,7 +53,7 @@ def import_distributed(purpose: str = "transport 'gloo'") -> Any:
 
 
 def _duration(seconds: float) -> datetime.timedelta:
-    return datetime.timedelta(seconds=min(max(seconds, 0.001), _FOREVER.total_seconds()))
+    return datetime.timedelta(seconds=min(seconds, _FOREVER.total_seconds()))
 
 
 def _first_line(error: Exception) -> str:
@@ -159,10 +160,10 @@ def _on_loopback() -> Iterator[None]:
 
 
 class _Waiters:
-    """Threads that await transfers. One is started only when all are busy, since that costs more than a small hop."""
+    """Threads that await transfers. One stays when idle, since starting it costs more than a small hop."""
 
     def __init__(self) -> None:
-        self.threads: list[threading.Thread] = []
+        self.threads = weakref.WeakSet[threading.Thread]()
         self._tasks = queue.SimpleQueue[Callable[[], object] | None]()
         self._idle = collections.deque[None]()
 
@@ -170,7 +171,7 @@ class _Waiters:
         try:
             self._idle.pop()
         except IndexError:
-            self.threads.append(thread := threading.Thread(target=self._serve, name="allsum-gloo", daemon=True))
+            self.threads.add(thread := threading.Thread(target=self._serve, name="allsum-gloo", daemon=True))
             thread.start()
         self._tasks.put(task)
 
@@ -182,6 +183,8 @@ class _Waiters:
         while task := self._tasks.get():
             task()
             del task
+            if self._idle:
+                return
             self._idle.append(None)
         self._tasks.put(None)
 
@@ -191,17 +194,18 @@ class _Works:
 
     def __init__(self, engine: "GlooEngine") -> None:
         self._engine = engine
-        self._works: list[tuple[int | None, list[Any]]] = []  # by peer. The list is empty if it could not start
+        self._works: list[tuple[int, bool, list[Any]]] = []  # the last is empty if the transfer could not start
         self._awaited: set[int] = set()
         self._succeeded, self._unfinished = False, threading.Lock()
         self._unfinished.acquire()
         engine.unfinished.add(self)
 
-    def add(self, peer: int | None, operation: Callable[..., Any], *arguments: Any) -> None:
+    def add(self, is_send: bool, peer: int, tag: int, buffer: Buffer) -> None:
         work: list[Any] = []
-        self._works.append((peer, work))
+        self._works.append((peer, is_send, work))
         with contextlib.suppress(RuntimeError):
-            keep_result(work, operation, *arguments)
+            operation = self._engine.group.send if is_send else self._engine.group.recv
+            keep_result(work, operation, [self._engine.torch.from_numpy(buffer)], peer, tag)
 
     def start(self) -> "_Works":
         self._engine.waiters.submit(self.await_all)
@@ -213,48 +217,27 @@ class _Works:
     def awaited(self) -> set[int]:
         return self._awaited
 
-    def await_all(self, deadline: float | None = None) -> None:
-        """At `deadline`, Gloo closes all connections."""
+    def abort(self) -> None:
+        for _, is_send, work in list(self._works):
+            if work:
+                gloo_abort.abort(work[0], is_send)
+
+    def await_all(self) -> bool:
         failed: set[int] = set()
-        succeeded = True
-        for peer, work in self._works:
-            self._awaited = failed if peer is None else {*failed, peer}
-            try:
-                if work and work[0].wait(_FOREVER if deadline is None else _duration(deadline - time.monotonic())):
+        for peer, _, work in self._works:
+            self._awaited = {*failed, peer}
+            with contextlib.suppress(RuntimeError):
+                if work and work[0].wait(_FOREVER):
                     continue
-            except RuntimeError:
-                pass
-            succeeded = False
-            if peer is not None:
-                failed = {*failed, peer}
-                self._engine.note_hang_up(peer)
+            failed.add(peer)
+            self._engine.note_hang_up(peer)
         self._awaited = failed
         self._works.clear()
         self._engine.unfinished.discard(self)
-        if succeeded:
+        if not failed:
             self._succeeded = True
             self._unfinished.release()
-
-
-class _Reducer:
-    def __init__(self, engine: "GlooEngine", group: Any) -> None:
-        self._engine, self._group = engine, group
-        self._last: _Works | None = None
-
-    def start(self, buffer: Buffer, dtype: DType, op: str) -> _Works:
-        torch = self._engine.torch
-        options = torch.distributed.AllreduceOptions()
-        options.reduceOp, options.timeout = getattr(torch.distributed.ReduceOp, _OPS[op]), _FOREVER
-        self._last = _Works(self._engine)
-        self._last.add(
-            None, self._group.allreduce, [torch.from_numpy(buffer).view(getattr(torch, dtype.name))], options
-        )
-        return self._last.start()
-
-    def close(self) -> None:
-        if self._last and not self._last.wait(0):
-            self._engine.abandon(self._group)  # the group's destructor waits for the call
-        del self._group
+        return self._succeeded
 
 
 class GlooEngine(Engine):
@@ -266,10 +249,16 @@ class GlooEngine(Engine):
         self.unfinished: set[_Works] = set()
         self.waiters = _Waiters()
         self.owned = contextlib.ExitStack()  # closes with the engine
-        self._store, self._timeout, self._on_loopback = store, _duration(timeout_seconds), on_loopback
-        self._group = self._connect("ranks", rank, size)
-        self._notices = collections.deque[tuple[int, bytes]]()
-        self._farewells: dict[int, object] = {}  # by peer, what has sent it
+        self._store = store  # one that is written in Python must outlive the group
+        distributed, timeout = import_distributed(), _duration(timeout_seconds)
+        try:
+            with _on_loopback() if on_loopback else contextlib.nullcontext():
+                self.group = distributed.ProcessGroupGloo(distributed.PrefixStore("ranks", store), rank, size, timeout)
+        except RuntimeError as error:
+            raise AllsumError(
+                f"Gloo could not connect the ranks: {_first_line(error)}. GLOO_SOCKET_IFNAME picks its interface"
+            ) from None
+        self._notices, self._is_closing = collections.deque[tuple[int, bytes]](), False
         self._listeners = {
             peer: threading.Thread(target=self._listen, args=[peer], name="allsum-gloo", daemon=True)
             for peer in range(size)
@@ -280,86 +269,57 @@ class GlooEngine(Engine):
 
     def start(self, sends: Sequence[EngineTransfer], recvs: Sequence[EngineTransfer]) -> _Works:
         works = _Works(self)
-        for operation, transfers in ((self._group.recv, recvs), (self._group.send, sends)):
-            for peer, tag, buffer in transfers:
-                works.add(peer, operation, [self.torch.from_numpy(buffer)], peer, tag)
+        for is_send, transfers in ((False, recvs), (True, sends)):
+            for transfer in transfers:
+                works.add(is_send, *transfer)
         return works.start()
 
-    def reduces(self, dtype: DType, op: str) -> bool:
-        return op in _OPS and dtype.name in _DTYPES
-
-    def reducer(self, ranks: Sequence[int], name: str) -> _Reducer:
-        return _Reducer(self, self._connect(name, ranks.index(self.rank), len(ranks)))
-
     def close(self) -> None:
-        # A connection that closes can drop what it has not delivered. A peer answers once it has read all of that.
-        deadline, present = time.monotonic() + _FAREWELL_SECONDS, self._listeners.keys() - self.dead - self.silent
-        self._say_farewell(present).await_all(deadline)
-        _join([self._listeners[peer] for peer in present], deadline)
+        # A connection that closes can drop what it has not delivered. A peer asks for one more frame only after it
+        # has read all that came before.
+        deadline, farewell = time.monotonic() + _FAREWELL_SECONDS, _Works(self)
+        for peer in self._listeners.keys() - self.dead - self.silent:
+            _send_frame(farewell, peer, b"", 0)
+        farewell.start()
+        while farewell in self.unfinished and time.monotonic() < deadline:
+            farewell.wait(_POLL_SECONDS)
+        self._is_closing = True
+        for works in list(self.unfinished):
+            works.abort()
         self.waiters.close()
-        threads = [*self._listeners.values(), *self.waiters.threads]
-        if not _join(threads, time.monotonic() + _SETTLE_SECONDS):
-            self.abandon(self._group)
-            _join(threads, time.monotonic() + _FAREWELL_SECONDS)  # leaving C++ while Python exits aborts the process
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for thread in (*self._listeners.values(), *self.waiters.threads):
+            if thread.is_alive():  # a thread that left C++ while Python exits would abort the process
+                thread.join(max(deadline - time.monotonic(), 0))
         self.unfinished.clear()  # an interrupt may have kept some from any thread, and they would keep the sockets open
-        del self._group, self._store
+        del self.group, self._store
         self.owned.close()
 
-    def abandon(self, group: Any) -> None:
-        """End the transfers that a failed call has left. PyTorch can abort neither them nor a Gloo group, and only a
-        timeout makes Gloo close its connections."""
-        for peer in set(range(group.size())) - {group.rank()}:
-            with contextlib.suppress(RuntimeError):
-                group.recv([self.torch.empty(1)], peer, ENGINE_TAG).wait(datetime.timedelta(milliseconds=1))
-
     def note_hang_up(self, peer: int) -> None:
-        """Its last notices come first, since they may say why."""
+        """Its last notices come first, since they may say why. A listener cannot tell whether its data has come."""
         if (listener := self._listeners[peer]) is not threading.current_thread():
-            listener.join(_FAREWELL_SECONDS)
-        self.dead.add(peer)
-
-    def _connect(self, name: str, rank: int, size: int) -> Any:
-        distributed = import_distributed()
-        try:
-            with _on_loopback() if self._on_loopback else contextlib.nullcontext():
-                return distributed.ProcessGroupGloo(
-                    distributed.PrefixStore(name, self._store), rank, size, self._timeout
-                )
-        except RuntimeError as error:
-            raise AllsumError(
-                f"Gloo could not connect the ranks: {_first_line(error)}. GLOO_SOCKET_IFNAME picks its interface"
-            ) from None
+            listener.join(_LAST_NOTICES_SECONDS)
+            self.dead.add(peer)
 
     def _listen(self, peer: int) -> None:
-        frame, notice, marks = bytearray(_FRAME.size), b"", 0
-        tensors = [self.torch.frombuffer(frame, dtype=self.torch.uint8)]
-        with contextlib.suppress(RuntimeError):  # the connection has closed
-            while not marks & _FAREWELL:
-                self._group.recv(tensors, peer, NOTICE_TAG).wait(_FOREVER)
-                marks, length, text = _FRAME.unpack(frame)
-                notice = (b"" if marks & _FIRST else notice) + text[:length]  # an interrupt may have cut one short
-                if marks & _LAST:
-                    self._notices.append((peer, notice))
-            self._say_farewell([peer]).await_all()
-
-    def _say_farewell(self, peers: Iterable[int]) -> _Works:
-        """Once to each peer, whether this rank is closing or only answers."""
-        works = _Works(self)
-        for peer in peers:
-            if self._farewells.setdefault(peer, token := object()) is token:
-                self._send_frame(works, peer, b"", _FAREWELL)
-        return works
-
-    def _send_frame(self, works: _Works, peer: int, text: bytes, marks: int) -> None:
-        frame = self.torch.frombuffer(bytearray(_FRAME.pack(marks, len(text), text)), dtype=self.torch.uint8)
-        works.add(peer, self._group.send, [frame], peer, NOTICE_TAG)
+        frame, notice = np.empty(_FRAME.size, np.uint8), b""
+        while True:
+            (works := _Works(self)).add(False, peer, NOTICE_TAG, frame)
+            if self._is_closing:
+                works.abort()
+            if not works.await_all():
+                return
+            marks, length, text = _FRAME.unpack(frame.data)
+            notice = (b"" if marks & _FIRST else notice) + text[:length]  # an interrupt may have cut one short
+            if marks & _LAST:
+                self._notices.append((peer, notice))
 
     def _post(self, notices: Sequence[tuple[int, bytes]]) -> None:
         works = _Works(self)
         for peer, notice in notices:
             for start in range(0, len(notice), _FRAME_TEXT_BYTES):
                 stop = start + _FRAME_TEXT_BYTES
-                self._send_frame(works, peer, notice[start:stop], _FIRST * (start == 0) | _LAST * (stop >= len(notice)))
+                _send_frame(works, peer, notice[start:stop], _FIRST * (start == 0) | _LAST * (stop >= len(notice)))
         works.start()
 
     def _collect(self) -> Iterator[tuple[int, bytes]]:
@@ -367,9 +327,5 @@ class GlooEngine(Engine):
             yield self._notices.popleft()
 
 
-def _join(threads: Sequence[threading.Thread], deadline: float) -> bool:
-    """Whether all have ended by then."""
-    for thread in threads:
-        if thread.is_alive():
-            thread.join(max(deadline - time.monotonic(), 0))
-    return not any(thread.is_alive() for thread in threads)
+def _send_frame(works: _Works, peer: int, text: bytes, marks: int) -> None:
+    works.add(True, peer, NOTICE_TAG, np.frombuffer(bytearray(_FRAME.pack(marks, len(text), text)), np.uint8))

@@ -136,7 +136,7 @@ class MpiEngine(Engine):
     def reduces(self, dtype: DType, op: str) -> bool:
         return op in _OPS and (dtype.kind in ("signed", "unsigned") or dtype.name in ("float32", "float64"))
 
-    def reducer(self, ranks: Sequence[int], name: str) -> _Reducer:
+    def reducer(self, ranks: Sequence[int]) -> _Reducer:
         everyone = self._comm.Get_group()
         group = everyone.Incl(list(ranks))
         try:
