@@ -59,7 +59,7 @@ template <class Call> class Exchanger : Member<typename Call::Geometry> {
 
   // Wait for a transfer that has a free slot or an arrived chunk, taking them in turn.
   DEVICE void choose() {
-    bool found = this->wait([&] {
+    bool found = this->template wait<Needs::kAnyRank>([&] {
       RankSet missing = 0;
       ROLLED for (uint32 turn = 0, i = progress_.chosen; turn < call_.count; ++turn) {
         i = i + 1 < call_.count ? i + 1 : 0;

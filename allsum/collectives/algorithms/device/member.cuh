@@ -1,14 +1,19 @@
 // One thread's part in a communicator: its channel, and the one function that owns every wait.
 #pragma once
 
+#include "collectives/algorithms/device/timing.cuh"
 #include "collectives/algorithms/device/workspace.cuh"
 
 namespace allsum::collectives {
 
 DEVICE RankSet only(uint32 rank) { return RankSet(1) << rank; }
 
-// Whether a wait can end well after some other rank has gone.
-enum class Needs { kMissingRanks, kAllRanks };
+// Whether a wait can end well after some other rank has gone. The last two wait for ranks to arrive, and are timed.
+enum class Needs {
+  kMissingRanks,
+  kAllRanks,  // all watchers wait together
+  kAnyRank,   // one thread waits for the first of several transfers
+};
 
 template <class Geometry> class Member {
   // A rank that is gone may have finished the call just before a live peer's header reaches us.
@@ -20,6 +25,11 @@ template <class Geometry> class Member {
   static constexpr int kRanks = Geometry::kRanks;
 
   explicit DEVICE Member(const Membership<Geometry>& membership) : membership_(membership) {}
+  Member(const Member&) = delete;
+
+  DEVICE ~Member() {
+    if (membership_.trace && is_timekeeper()) stamp_end(*membership_.trace);
+  }
 
   DEVICE uint32 rank() const { return membership_.rank; }
   DEVICE Channel& channel() const { return membership_.own_channels()[block()]; }
@@ -29,6 +39,7 @@ template <class Geometry> class Member {
   // A call that follows a failed one of another communicator fails too, since it may have that call's output as its input.
   DEVICE bool may_start() const {
     uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted + block() % kHaltCopies * kHaltStride) : 0;
+    if (membership_.trace && is_timekeeper()) stamp_start(*membership_.trace, membership_.serial);
     if (!(failed | halted)) return true;
     if (!failed) record(membership_, kHalted);
     return false;
@@ -45,12 +56,18 @@ template <class Geometry> class Member {
   template <Needs needs = Needs::kMissingRanks, class Poll> DEVICE bool wait(Poll missing) {
     Backoff backoff;
     WaitState state = {};
+    Arrival arrival = {};
     while (RankSet ranks = missing()) {
+      arrival.missed = ranks;
+      if (needs != Needs::kMissingRanks && ++arrival.polls == kFirstTimedPoll) arrival.since_ns = now_ns();
       if (!backoff.pause()) continue;
       state = check(membership_, state, ranks, needs);
-      if (state.over) return healthy_ = false;
+      if (state.over) break;
     }
-    return true;
+    bool is_timed = arrival.since_ns && !state.over;
+    if (needs == Needs::kAllRanks ? any_watcher(is_timed) : is_timed) count(membership_, arrival, state, needs);
+    if (state.over) healthy_ = false;
+    return !state.over;
   }
 
   // A block barrier that says whether every wait of every thread has ended well.
@@ -77,6 +94,22 @@ template <class Geometry> class Member {
     RankSet gone;  // as of the previous check, so a poll has since looked for their last words
     bool over;
   };
+
+  struct Arrival {
+    uint64 since_ns;
+    uint32 polls;
+    RankSet missed;  // by the last poll that missed any
+  };
+
+  static OUTLINED void count(const Membership<Geometry>& membership, Arrival arrival, WaitState state, Needs needs) {
+    if (block() != 0) return;
+    uint64 waited_ns = now_ns() - arrival.since_ns;
+    RankSet last = needs == Needs::kAllRanks ? last_to_arrive<kRanks>(arrival.polls, arrival.missed) : arrival.missed;
+    if (!last || state.over) return;
+    // Only the host's clock leaves out the time in which the process was suspended, but it is coarse.
+    if (state.start_ns) waited_ns = lesser(waited_ns, load_relaxed(&membership.status->clock_ns) - state.start_ns + kLongWaitNs);
+    count_wait<kRanks>(*membership.status, membership.trace, last, waited_ns);
+  }
 
   static OUTLINED WaitState check(const Membership<Geometry>& membership, WaitState state, RankSet missing, Needs needs) {
     Status& status = *membership.status;

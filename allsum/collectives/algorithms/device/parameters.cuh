@@ -38,6 +38,22 @@ struct Status {
   uint64 waited_ns[kMostRanks];      // for each rank that a long or failed wait is missing
   Signature signatures[kMostRanks];  // kMismatch: every rank's. Of a pair: the sender's, then the receiver's
   uint64 sender;                     // kPairMismatch, and kCountsMismatch, whose signatures are counts of bytes
+  uint64 waited_for_ns[kMostRanks];  // in all, by the rank that was the last to arrive
+};
+
+// One traced call, in the memory that the launcher reads. launch/trace_buffer.py mirrors it.
+struct alignas(16) Timing {
+  uint64 end_ns, waited_ns;
+  uint64 last_rank;  // to arrive, plus one. 0 if that is not known
+  uint64 start_ns, serial;
+  uint64 count;  // of the timings so far, which tells this one from the last in its place
+};
+
+// In the memory of the kernels' own device, so that a replayed graph advances it.
+struct alignas(16) Trace {
+  Timing* timings;  // a ring
+  uint64 mask, count;
+  uint64 waited_ns;  // by the current call
 };
 
 // One rank's place in its communicator. Every rank's workspace follows it.
@@ -47,6 +63,7 @@ struct Place {
   uint64* halted;  // on a GPU: set by a failure in any communicator of this rank, until the host has raised it
   uint64 serial;   // the host's name for this call
   uint32 rank, channels;
+  Trace* trace;  // or null
 };
 
 // An array from `Communicator.empty` lies in a segment that opens with its own address in each rank's process.

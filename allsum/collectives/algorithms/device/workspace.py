@@ -88,4 +88,5 @@ class Status(ctypes.Structure):
         ("waited_ns", ctypes.c_uint64 * MOST_CPU_RANKS),
         ("signatures", ctypes.c_uint64 * 2 * MOST_CPU_RANKS),
         ("sender", ctypes.c_uint64),
+        ("waited_for_ns", ctypes.c_uint64 * MOST_CPU_RANKS),
     )
