@@ -155,7 +155,7 @@ class Communicator(ArrayCalls):
         """After a failure: a new communicator of the ranks that call this too, in their old order. Closes this one."""
         if self._state.is_nested():
             self._state.refuse_nested()
-        self._state.leave_to_shrink()  # which ends the calls of other threads
+        self._state.leave_to("shrink")  # which ends the calls of other threads
         with self._state.turn(WHOLE_TURN):
             if not lifetime.is_open(self._membership):
                 self._state.refuse()

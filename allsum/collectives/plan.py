@@ -66,6 +66,7 @@ class Plan:
     run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
     then: Callable[[Stream, tuple[Array, ...]], object] | None = None  # follows it, with the call's stream and arrays
     outputs: tuple[int, ...] = ()  # the arrays that the call returns
+    inputs: int = 1  # how many of a collective's first arrays make its size, in the totals and in a trace
     any_length: AnyLength | None = None
     missing: tuple[tuple[int, Shape], ...] = ()  # outputs to allocate, after which another plan is looked up
     allocate: Callable[[Shape, Stream], Array] | None = None

@@ -89,9 +89,9 @@ class Operation:
         """Returns the output, or a tuple of several."""
 
 class Calls:
-    """A subclass has `admit(collective)`, `check()` and `refuse_nested()`."""
+    """A subclass has `admit(collective)`, `check()`, `refuse_nested()` and `count_replays(name, bytes, stream)`."""
 
-    def enter(self, transport: str, description: object, collective: bool, /) -> int:
+    def enter(self, transport: str, description: object, collective: bool, nbytes: int = 0, /) -> int:
         """Note a call, and return its serial."""
     def alert(self) -> None:
         """From now on, each call first asks `admit`."""
@@ -109,6 +109,14 @@ class Calls:
     def is_nested(self) -> bool:
         """Whether this thread is in a call."""
     def forget_turns(self) -> None: ...
+    def totals(self) -> tuple[tuple[str, int, int], ...]:
+        """Each operation's name, calls and bytes, outside graphs."""
+    def stop_counting(self) -> None:
+        """For the benchmark of what the totals cost."""
+    def set_tracer(self, *tracer: Any) -> None:
+        """A ring of notes and its length, the address of the GPU's `Trace`, and what numbers a label. Or nothing."""
+    def trace_wait(self, nanoseconds: int, last_rank: int, /) -> None:
+        """This thread's call has waited on the host. The rank is -1 if it is not known."""
 
 class Turn:
     """Waits until no other thread uses these resources of the communicator. No resources means all."""

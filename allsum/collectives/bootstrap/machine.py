@@ -35,6 +35,7 @@ def require_one_kind_of_device(state: State, gpus: Sequence[object]) -> None:
 
 def assemble(group: Group, set_up: Callable[[Membership], None]) -> Membership:
     """Every wait of `set_up` follows the rules of any other. If it fails, the peers hear why, and nothing is left."""
+    group.job.introduce(group.name, max(group.members) + 1)
     state = State(group.job, group.members, group.timeout_seconds)
     state.guard = group.guard
     membership = Membership(dataclasses.replace(group, guard=None), state)

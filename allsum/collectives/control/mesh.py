@@ -76,9 +76,13 @@ class Mesh:
         with self._state.waiting() as wait, contextlib.ExitStack() as leftovers:
             for reader in readers.values():
                 leftovers.callback(reader.discard)
+            absent: set[int] = set()
             while True:
                 writers = {peer: writer for peer, writer in writers.items() if not writer.advance()}
                 unread = {peer for peer, reader in readers.items() if not reader.advance()}
+                last, absent = absent, {peer for peer in unread if not readers[peer].started}
+                if last and not absent:
+                    wait.arrived(last)
                 if not writers and not unread:
                     return {peer: reader.take() for peer, reader in readers.items()}
                 events = select.poll()
@@ -87,7 +91,7 @@ class Mesh:
                     events.register(self.sockets[peer], mask)
                 lost = {peer for peer in unread if readers[peer].hung_up}
                 if lost or not events.poll(_POLL_MILLISECONDS):
-                    wait.poll(unread | set(writers), lost, any(not readers[peer].started for peer in unread))
+                    wait.poll(unread | set(writers), lost, bool(absent))
 
     def poller(self, without: Collection[int] = ()) -> "select.poll":
         """Reports the sockets whose peer has hung up, whatever is still unread in them."""

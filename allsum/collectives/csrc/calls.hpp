@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "collectives/algorithms/device/parameters.cuh"
+#include "collectives/csrc/tracer.hpp"
 #include "runtime/csrc/python.hpp"
 
 namespace allsum::collectives {
@@ -74,12 +75,15 @@ class Calls : public Object<Calls> {
    public:
     // One that is only `reserved` belongs to no thread, until one takes it.
     Claim(Calls& calls, const Resources& resources, bool reserved = false) : calls_(calls), resources_(resources) {
-      if (calls.has_claim(PyThread_get_thread_ident())) call_method(calls.self(), NAME("refuse_nested"));
+      if (calls.own_claim()) call_method(calls.self(), NAME("refuse_nested"));
       calls.claims_.push_back(this);
       if (!reserved) take();
     }
     Claim(const Claim&) = delete;
-    ~Claim() { leave(); }
+    ~Claim() {
+      if (calls_.tracer_) calls_.tracer_->end(traced_serial_);
+      leave();
+    }
 
     void take() {
       thread_ = PyThread_get_thread_ident();
@@ -111,17 +115,22 @@ class Calls : public Object<Calls> {
     Calls& calls_;
     const Resources& resources_;
     unsigned long thread_ = 0;
+    uint64 traced_serial_ = 0;
   };
 
   Ref init(Arguments) { return Py_None; }
 
   // Note a call, unless the communicator refuses it, and return its serial. Without a description, the signature is one.
-  uint64 enter(PyObject* transport, PyObject* description, Signature signature, bool collective, bool captured = false) {
+  uint64 enter(PyObject* transport, PyObject* description, Signature signature, bool collective, const Summary& summary) {
     if (alert_) call_method(self(), NAME("admit"), boolean(collective));
     Site site = Site::of_caller();
+    uint32 label = tracer_ ? tracer_->label(summary, transport, site.code, site.instruction) : 0;
     if (collective) in_handler_ = site.in_handler;
-    collectives_ += collective && !std::exchange(continuing_, false);
+    bool continues = collective && std::exchange(continuing_, false), captured = summary.captured;
+    collectives_ += collective && !continues;
+    if (is_counting_ && !captured) add_to_totals(summary, continues);
     Entry entry = {++serial_, collective ? collectives_ : 0, transport, description, signature, std::move(site)};
+    if (tracer_) trace(entry, label, summary);
     has_captured_ |= captured;
     if (captured && captured_.size() < kMostCaptured) captured_.emplace(entry.serial, entry);
     size_t index = (entry.serial - 1) % kDepth;
@@ -133,14 +142,46 @@ class Calls : public Object<Calls> {
   // Of the latest collective. It pairs only with calls that their ranks made in a signal handler too.
   bool in_handler() const { return in_handler_; }
 
+  // Null unless calls are traced.
+  const Tracer* tracer() const { return tracer_ ? &*tracer_ : nullptr; }
+
+  bool is_counting() const { return is_counting_; }
+  Ref stop_counting(Arguments) { return is_counting_ = false, Py_None; }
+
+  // The word that a captured call's kernel adds to. A call with no kernel of allsum's passes its stream instead.
+  uint64* count_replays(const Summary& summary, PyObject* stream) {
+    if (!is_counting_) return nullptr;
+    return to_pointer<uint64>(call_method(self(), NAME("count_replays"), summary.operation, number(summary.bytes), stream));
+  }
+
+  Ref python_enter(Arguments arguments) {
+    Ref operation = Summary::operation_of(arguments[1]);
+    Summary summary = {operation, Py_None, arguments.size > 3 ? to_unsigned(arguments[3]) : 0, false};
+    return number(enter(arguments[0], arguments[1], {}, is_true(arguments[2]), summary));
+  }
+
+  Ref totals(Arguments) {
+    std::vector<Total> totals = totals_;
+    return tuple_of(totals.size(), [&](size_t i) { return tuple(totals[i].operation, number(totals[i].calls), number(totals[i].bytes)); });
+  }
+
+  Ref set_tracer(Arguments arguments) { return arguments.size ? void(tracer_.emplace(arguments)) : tracer_.reset(), Py_None; }
+
+  Ref trace_wait(Arguments arguments) {
+    const Claim* claim = tracer_ ? own_claim() : nullptr;
+    if (Timing* timing = claim ? tracer_->timing(claim->traced_serial_) : nullptr) {
+      timing->waited_ns += to_unsigned(arguments[0]), timing->last_rank = to_signed(arguments[1]) + 1;
+    }
+    return Py_None;
+  }
+
   Ref python_in_handler(Arguments) { return boolean(in_handler_); }
-  Ref python_enter(Arguments arguments) { return number(enter(arguments[0], arguments[1], {}, is_true(arguments[2]))); }
   Ref alert(Arguments) { return alert_ = true, Py_None; }
   Ref continue_call(Arguments) { return continuing_ = true, Py_None; }
   Ref count(Arguments) { return number(collectives_); }
   Ref serial(Arguments) { return number(serial_); }
   Ref has_captured(Arguments) { return boolean(has_captured_); }
-  Ref is_nested(Arguments) { return boolean(has_claim(PyThread_get_thread_ident())); }
+  Ref is_nested(Arguments) { return boolean(own_claim()); }
   Ref forget_turns(Arguments) { return claims_.clear(), Py_None; }
 
   Ref entry(Arguments arguments) {
@@ -164,15 +205,38 @@ class Calls : public Object<Calls> {
     Site site;
   };
 
-  bool has_claim(unsigned long thread) const {
-    return std::any_of(claims_.begin(), claims_.end(), [&](const Claim* claim) { return claim->thread_ == thread; });
+  struct Total {
+    Ref operation;
+    uint64 calls, bytes;
+  };
+
+  // This thread's, or null.
+  Claim* own_claim() const {
+    auto is_own = [](const Claim* claim) { return claim->thread_ == PyThread_get_thread_ident(); };
+    auto found = std::find_if(claims_.begin(), claims_.end(), is_own);
+    return found == claims_.end() ? nullptr : *found;
+  }
+
+  void add_to_totals(const Summary& summary, bool continues) {
+    auto total = std::find_if(totals_.begin(), totals_.end(), [&](const Total& each) { return each.operation == summary.operation; });
+    if (total == totals_.end()) total = totals_.insert(total, {summary.operation, 0, 0});
+    total->calls += !continues, total->bytes += summary.bytes;
+  }
+
+  // The call ends when its turn does.
+  void trace(const Entry& entry, uint32 label, const Summary& summary) {
+    Claim* claim = own_claim();
+    tracer_->start(entry.serial, entry.number, label, summary);
+    tracer_->end(claim ? std::exchange(claim->traced_serial_, entry.serial) : entry.serial);
   }
 
   std::vector<Claim*> claims_;
+  std::vector<Total> totals_;  // but for graphs, whose replays the GPU counts
+  std::optional<Tracer> tracer_;
   std::vector<Entry> recent_;
   std::unordered_map<uint64, Entry> captured_;  // a graph may replay them at any time
   uint64 serial_ = 0, collectives_ = 0;
-  bool alert_ = false, continuing_ = false, has_captured_ = false, in_handler_ = false;
+  bool alert_ = false, continuing_ = false, has_captured_ = false, in_handler_ = false, is_counting_ = true;
 };
 
 // A `Claim` as a context manager.

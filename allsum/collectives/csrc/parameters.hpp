@@ -135,7 +135,7 @@ inline Ref pack_extent(Arguments arguments) {
 inline Ref pack_place(Arguments arguments) {
   std::vector<int64> workspaces = to_numbers(arguments[0]);
   uint32 rank = to_unsigned(arguments[1]), channels = to_unsigned(arguments[2]);
-  Place place = {to_pointer<char>(item(arguments[0], rank)), to_pointer<Status>(arguments[3]), to_pointer<uint64>(arguments[4]), 0, rank, channels, nullptr};
+  Place place = {to_pointer<char>(item(arguments[0], rank)), to_pointer<Status>(arguments[3]), to_pointer<uint64>(arguments[4]), 0, rank, channels, nullptr, nullptr};
   std::string packed(reinterpret_cast<char*>(&place), sizeof place);
   packed.append(reinterpret_cast<char*>(workspaces.data()), workspaces.size() * sizeof(int64));
   return bytes(packed.data(), packed.size());

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <numeric>
 
 #include "collectives/csrc/calls.hpp"
 #include "collectives/csrc/parameters.hpp"
@@ -76,10 +77,11 @@ struct Kernel {
 
 // `Plan` of plan.py.
 struct Plan {
-  Ref python, transport, description, current_stream, run, then, allocate;
+  Ref python, transport, algorithm, description, operation, current_stream, run, then, allocate;
   std::optional<runtime::Constructor> constructor;
   Resources resources;
   bool collective;
+  size_t inputs;
   std::vector<int64> outputs;
   std::vector<std::pair<size_t, Ref>> missing;  // an argument to allocate, and its shape
   std::optional<Kernel> kernel;
@@ -89,6 +91,8 @@ struct Plan {
 
   explicit Plan(PyObject* described) : python(described) {
     transport = attribute(python, NAME("transport")), description = optional(python, NAME("description"));
+    algorithm = attribute(python, NAME("algorithm")), inputs = to_unsigned(attribute(python, NAME("inputs")));
+    if (description) operation = Summary::operation_of(description);
     current_stream = optional(python, NAME("current_stream"));
     run = optional(python, NAME("run")), then = optional(python, NAME("then"));
     allocate = optional(python, NAME("allocate"));
@@ -154,10 +158,14 @@ class Invocation {
       std::optional<Calls::Claim> claim;
       if (!has_turn) claim.emplace(calls_, plan.resources);
       PyObject* description = signature_ ? nullptr : static_cast<PyObject*>(plan.description);
-      uint64 serial = 0;
-      if (plan.description) serial = calls_.enter(plan.transport, description, signature_.value_or(Signature{}), plan.collective, capturing);
+      uint64 serial = 0, *replays = nullptr;
+      if (plan.description) {
+        Summary summary = {plan.operation, plan.algorithm, calls_.is_counting() ? input_bytes(plan) : 0, capturing};
+        serial = calls_.enter(plan.transport, description, signature_.value_or(Signature{}), plan.collective, summary);
+        if (capturing) replays = calls_.count_replays(summary, plan.kernel ? Ref(Py_None) : handle);
+      }
       for (const Kernel& kernel : plan.earlier_kernels) launch(kernel, serial, handle, capturing);
-      plan.kernel ? launch(*plan.kernel, serial, handle, capturing) : void(call(plan.run, handle));
+      plan.kernel ? launch(*plan.kernel, serial, handle, capturing, replays) : void(call(plan.run, handle));
     }
     if (plan.then) call(plan.then, stream_, arrays());
   }
@@ -172,12 +180,25 @@ class Invocation {
   }
 
  private:
-  void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing) {
+  // A point-to-point call has all of its arrays counted, and a call with no input its output.
+  uint64 input_bytes(const Plan& plan) {
+    uint64 total = 0;
+    for (size_t i = 0, wanted = plan.collective ? plan.inputs : count_; i < count_ && wanted; ++i) {
+      if ((*this)[i].is_absent()) continue;
+      const Header& header = (*this)[i].header;
+      total += std::accumulate(header.shape, header.shape + header.axes, header.itemsize, std::multiplies()), --wanted;
+    }
+    return total;
+  }
+
+  void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing, uint64* replays = nullptr) {
     size_t size = kernel.parameters.size() * sizeof(uint64);
     char* parameters = static_cast<char*>(std::memcpy(alloca(size), kernel.parameters.data(), size));
     uint32 blocks = count_ ? fill(kernel, parameters) : kernel.blocks;
     Place& place = *reinterpret_cast<Place*>(parameters + kernel.place_at);
-    place.serial = serial;
+    place.serial = serial, place.replays = replays;
+    Trace on_host;
+    if (const Tracer* tracer = calls_.tracer()) place.trace = kernel.host_function ? tracer->on_host(serial, on_host) : tracer->on_gpu();
     if (kernel.extent_at) reinterpret_cast<Extent*>(parameters + kernel.extent_at)->signature.low |= calls_.in_handler();
     auto has_failed = [&] { return __atomic_load_n(&place.status->failure, __ATOMIC_ACQUIRE) != kNone; };
 

@@ -94,7 +94,7 @@ def disagreement(reports: Mapping[int, Report], quorum: int) -> MismatchError | 
 
 def absent(report: Report, gone: bool) -> Activity:
     last = f", last seen at {report.history[-1]}" if report.history else ""
-    return Activity(("gone" if gone else "not responding") + last)
+    return Activity(("gone" if gone else "not responding") + last, is_absent=True)
 
 
 def _within(call: Entry | None) -> str:

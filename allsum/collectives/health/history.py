@@ -40,6 +40,12 @@ def recent(calls: call_path.Calls) -> tuple[Entry, ...]:
     return tuple(entry for last, entry in pairs if entry and not (last and last.number == entry.number != 0))
 
 
+def site_of(calls: call_path.Calls, serial: int) -> str:
+    """Of that call, or else of the latest."""
+    found = calls.entry(serial) or calls.entry(calls.serial())
+    return file_and_line(found[3]) if found and found[3] else ""
+
+
 def is_users(code: CodeType) -> bool:
     """Whether `code` makes calls, and does not only pass them on. The call path asks once for each function."""
     folders = [

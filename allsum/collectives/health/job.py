@@ -2,11 +2,14 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, Protocol, TypeVar
 
 from allsum.collectives.health.recorder import Activity
+from allsum.collectives.health.status_file import Doing, Snapshot, StatusFile
+from allsum.collectives.health.stragglers import Notice, WaitHistory, Waiting
 from allsum.collectives.health.watchdog import watchdog
 from allsum.errors import RankError, RankLostError
 
@@ -18,6 +21,8 @@ _OLDEST_NEWS_SECONDS = 3.0  # of a rank that this one hears of only through othe
 class Member(Protocol):
     """This rank in one communicator."""
 
+    size: int
+
     def serial(self) -> int: ...
 
     def look(self) -> None:
@@ -25,6 +30,17 @@ class Member(Protocol):
 
     def activity(self) -> Activity | None:
         """Its waits that have a deadline, if there are any."""
+
+    def shown_activity(self) -> Activity | None:
+        """For `allsum status`: its waits, or else its last call."""
+
+    def take_waited_seconds(self) -> dict[int, float]:
+        """Since this was last called, by the rank that was the last to arrive."""
+
+    def ask_about_waiting(self, ranks: Collection[int]) -> None: ...
+
+    def read_waiting(self, ranks: Collection[int]) -> dict[int, Waiting]:
+        """Of those ranks that are members, and have answered."""
 
     def news(self) -> list[tuple[int, Activity]]:
         """What it knows of the ranks that it waits for, and of those that they wait for."""
@@ -49,6 +65,9 @@ class Job:
         self.chain: dict[int, Activity] = {}
         self.gpu_error: RankError | None = None  # the latest that has halted this rank's kernels
         self.tell_launcher: Callable[[Collection[int]], None] | None = None  # of the ranks that `shrink` has left out
+        self.name, self.size = "", 0  # those of its first communicator, for `allsum status`
+        self.wait_history, self._notice = WaitHistory(), Notice()
+        self._status_file: StatusFile | None = None
         self._cause: RankError | None = None
         self._serials: dict[Member, int] = {}  # when the cause was raised
         self._shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -65,6 +84,10 @@ class Job:
         found = self._shared.get(key)
         return self._shared.setdefault(key, make()) if found is None else found
 
+    def introduce(self, name: str, size: int) -> None:
+        """`name` is equal on the job's ranks on this machine. The first one stands."""
+        self.name, self.size = self.name or name, max(self.size, size)
+
     def add(self, member: Member) -> None:
         with self.lock:
             self.members = [*self.members, member]
@@ -75,10 +98,18 @@ class Job:
             self._cause = self.cause
             self.members = [each for each in self.members if each is not member]
             self._serials.pop(member, None)
+            self.wait_history.add(member.take_waited_seconds())
+            if not self.members:
+                self.hide()
         if not self.members:
             watchdog.forget(self)
             if self.members:  # another thread has added one meanwhile
                 watchdog.watch(self)
+
+    def hide(self) -> None:
+        if file := self._status_file:
+            self._status_file = None
+            file.close()
 
     @property
     def cause(self) -> RankError | None:
@@ -104,7 +135,30 @@ class Job:
                 self._safely(member, member.look)
             self.update_chain()
             pauses = list(filter(None, (self._safely(member, member.judge) for member in self.members)))
+            if self.members and self.name:
+                self._safely(self.members[0], self._watch_for_stragglers)
+                self._safely(self.members[0], self._show)
         return min((seconds for seconds, _ in pauses), default=0.1), [each for _, some in pauses for each in some]
+
+    def _watch_for_stragglers(self) -> None:
+        if not self.wait_history.is_due():
+            return
+        for member in self.members:
+            self.wait_history.add(member.take_waited_seconds())
+        self.wait_history.end_sample()
+        if self.rank == 0 and (own := self.wait_history.waiting):
+            widest = max(self.members, key=lambda member: member.size)
+            self._notice.step(own, self.size, widest.ask_about_waiting, widest.read_waiting)
+
+    def _show(self) -> None:
+        shown = filter(None, (member.shown_activity() for member in self.members))
+        own = min(shown, key=lambda each: (not each.waiting_for, each.seconds), default=Activity("has made no call"))
+        chain = {rank: Doing.of(activity) for rank, activity in ({self.rank: own} | self.chain).items()}
+        with contextlib.suppress(OSError):  # a process that has run out of descriptors is not shown
+            self._status_file = self._status_file or StatusFile()
+            self._status_file.write(
+                Snapshot(self.name, self.size, self.rank, time.monotonic(), chain, self.wait_history.waiting)
+            )
 
     def _safely(self, member: Member, step: Callable[[], T]) -> T | None:
         """A communicator that cannot be watched must fail, and must not take the watchdog from the others."""

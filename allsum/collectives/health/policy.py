@@ -1,14 +1,16 @@
 """When a wait must end, and with which error. The watchdog applies these rules to every communicator."""
 
+import collections
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from allsum.collectives.algorithms.device.workspace import Failure
 from allsum.collectives.health import diagnosis, history
 from allsum.collectives.health.job import Job
 from allsum.collectives.health.recorder import Activity, Proposal, Recorder, Report
+from allsum.collectives.health.stragglers import Waiting
 from allsum.collectives.health.waits import KernelStatus, Wait
 from allsum.collectives.health.wording import name_ranks
 from allsum.errors import AllsumError, RankError, RankLostError
@@ -22,6 +24,7 @@ _GRACE_SECONDS = 0.4  # a rank that is gone may have done its part just before, 
 _DOUBT_SECONDS = 0.2  # a wait this long asks what the awaited ranks are doing
 _CROSSED_CALL_SECONDS = 0.5
 _STALE_SECONDS = 0.5  # a thread that has not shown its wait for this long has left it
+_OLDEST_ANSWER_SECONDS = 3.0  # of a rank that was asked how long it has waited
 _MARK_SECONDS = 0.04  # a waiting kernel renews its marks within this time
 _SETTLE_SECONDS = 0.02  # for a failed kernel's other threads to record whom they were missing
 _ALERT_SECONDS, _ALERT_TICK_SECONDS = 1.0, 0.01  # just after a peer has gone, errors are about to follow
@@ -42,6 +45,7 @@ class Policy(call_path.Calls):
         self.heard: RankError | None = None  # a peer's error, which this rank takes up once it needs that peer
         self.failed_serial = 0  # of the call that met the error
         self.closed = False
+        self.stage = "start-up"  # what it waits in, before it has made a call
         self.gone: dict[int, float] = {}  # the ranks that have died or closed, and when that became known
         self.proposal: Proposal | None = None
         self.statuses: list[KernelStatus] = []
@@ -49,6 +53,11 @@ class Policy(call_path.Calls):
         self.find_stall: Callable[[], Wait | None] | None = None  # of work that an engine has on the GPU
         self.aborts: list[Callable[[], None]] = []  # each ends the waits of an engine
         self.doubts_calls = False  # whether ranks can be in different calls, and none of them notice
+        # Each returns totals of seconds, by the rank that was the last to arrive.
+        self.wait_counters: list[Callable[[], Mapping[int, float]]] = []
+        self.waited_on_host: dict[int, float] = collections.defaultdict(float)
+        self._waited_before: collections.Counter[int] = collections.Counter()
+        self._seen_serial, self._busy_at = 0, time.monotonic()  # when it was last seen to make a call or wait
         self._waits: list[Wait] = []
         self._kernel_waits: list[Wait] = []
         self._marks_taken_at = 0.0
@@ -101,11 +110,32 @@ class Policy(call_path.Calls):
             self._history = serial, history.recent(self)
         entries, chain = self._history[1], dict(self.job.chain)
         if self.closed or self.job.rank not in chain or (self.job.cause and not chain[self.job.rank].shrinking):
-            last = entries[-1] if entries else None
-            verb = "enqueued" if last and last.transport in ("ipc", "nccl") else "finished"
-            chain[self.job.rank] = Activity(f"last {verb} {last}" if last else "has made no call", cause=self.job.cause)
+            chain[self.job.rank] = self._idle(entries[-1] if entries else None)
         is_exact = self.recorder.can_be_cut or not self.has_captured()  # through an engine, all ranks capture together
-        return Report(time.monotonic(), entries, is_exact, self.count(), chain, self.proposal, self.closed)
+        waiting = self.job.wait_history.waiting
+        return Report(time.monotonic(), entries, is_exact, self.count(), chain, self.proposal, self.closed, waiting)
+
+    def waited_seconds(self) -> collections.Counter[int]:
+        with self.job.lock:
+            totals = collections.Counter(self.waited_on_host.copy())
+            for count in (*(status.waited_seconds for status in self.statuses), *self.wait_counters):
+                totals.update(count())
+            return totals
+
+    def take_waited_seconds(self) -> dict[int, float]:
+        totals = self.waited_seconds()
+        added, self._waited_before = totals - self._waited_before, totals
+        return {self.members[rank]: seconds for rank, seconds in added.items() if self.timeout_seconds < math.inf}
+
+    def ask_about_waiting(self, ranks: Collection[int]) -> None:
+        if not self.refusal:
+            self.recorder.ask([self.index[rank] for rank in ranks if rank in self.index])
+
+    def read_waiting(self, ranks: Collection[int]) -> dict[int, Waiting]:
+        reports = ((rank, self.recorder.read(self.index[rank])) for rank in ranks if rank in self.index)
+        return {
+            rank: each.waiting for rank, each in reports if each.waiting and each.age_seconds < _OLDEST_ANSWER_SECONDS
+        }
 
     def look(self) -> None:
         self.recorder.refresh(self.report)
@@ -125,15 +155,33 @@ class Policy(call_path.Calls):
         self._waits = [wait for wait, at in list(self.host_waits.values()) if now - at < _STALE_SECONDS]
         if not self.refusal:
             self._waits += filter(None, [*self._kernel_waits, self.find_stall and self.find_stall()])
+        if self._waits or self._seen_serial != self.serial():
+            self._seen_serial, self._busy_at = self.serial(), now
 
     def activity(self) -> Activity | None:
         # A wait with no deadline listens for what may never come, and holds nothing up.
         if not self._waits or self.timeout_seconds == math.inf or (self.refusal and not self.proposal):
             return None
+        return self._waiting()
+
+    def shown_activity(self) -> Activity | None:
+        last = self.entry_for(0)
+        if self._waits and not self.refusal and (self.timeout_seconds < math.inf or (last and last.number)):
+            return self._waiting()
+        return self.activity() or (self._idle(last) if last and not self._waits else None)
+
+    def _waiting(self) -> Activity:
         awaited = frozenset(self.members[rank] for wait in self._waits for rank in wait.awaited)
-        call = "shrink" if self.proposal else self.entry_for(self._waits[0].serial) or "start-up"
+        serial, seconds = self._waits[0].serial, max(wait.seconds for wait in self._waits)
+        call = "shrink" if self.proposal else self.entry_for(serial) or self.stage
         text = f"waits for {name_ranks(awaited) if awaited else 'its peers'} in {call}"
-        return Activity(text, awaited, self.error, shrinking=bool(self.proposal))
+        site = "" if self.proposal else history.site_of(self, serial)
+        return Activity(text, awaited, self.error, bool(self.proposal), site=site, seconds=seconds)
+
+    def _idle(self, last: history.Entry | None) -> Activity:
+        verb = "enqueued" if last and last.transport in ("ipc", "nccl") else "finished"
+        text, seconds = f"last {verb} {last}" if last else "has made no call", time.monotonic() - self._busy_at
+        return Activity(text, cause=self.job.cause, site=history.site_of(self, 0), seconds=seconds)
 
     def news(self, ranks: Collection[int] | None = None) -> list[tuple[int, Activity]]:
         if ranks is None:
@@ -268,5 +316,5 @@ class Policy(call_path.Calls):
         noticed, self._noticed = self._noticed, wait is not None and wait.seconds > NOTICE_SECONDS
         if wait and self._noticed and not noticed and self.timeout_seconds < math.inf:
             whom = name_ranks(self.members[rank] for rank in wait.awaited) if wait.awaited else "its peers"
-            call = "shrink" if self.proposal else self.entry_for(wait.serial) or "start-up"
+            call = "shrink" if self.proposal else self.entry_for(wait.serial) or self.stage
             logger.warning("rank %d has waited %.0f s for %s in %s", self.job.rank, wait.seconds, whom, call)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allsum.collectives.health.history import Entry
+from allsum.collectives.health.stragglers import Waiting
 from allsum.errors import RankError
 
 
@@ -20,6 +21,9 @@ class Activity(NamedTuple):
     cause: RankError | None = None  # the error that it has stopped at, if it has made no call since
     shrinking: bool = False
     age_seconds: float = 0.0  # when the report that holds it was made
+    site: str = ""  # the file and line of its call
+    seconds: float = 0.0  # for how long it has been doing this
+    is_absent: bool = False  # it has gone or does not answer, so this is another rank's word
 
 
 class Proposal(NamedTuple):
@@ -41,6 +45,7 @@ class Report:
     chain: Mapping[int, Activity] = field(default_factory=dict)  # itself, those that it waits for, and so on
     proposal: Proposal | None = None
     closed: bool = False
+    waiting: Waiting | None = None
 
     @property
     def age_seconds(self) -> float:

@@ -3,18 +3,14 @@
 import os
 import pickle
 import select
-import struct
-import time
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from allsum.collectives.health.frames import framed, read_frame
 from allsum.collectives.health.recorder import Recorder, Report
 from allsum.errors import RankError
 
 _ROW_BYTES = 1 << 20  # the file is sparse
-_HEADER = struct.Struct("II")  # length, checksum
-_READ_ATTEMPTS = 20
 _FRESH_SECONDS = 0.5
 
 
@@ -48,7 +44,7 @@ class SharedRecorder(Recorder):
         return list(self._ranks)
 
     def publish(self, report: Report) -> None:
-        os.pwrite(self._descriptor, _framed(report), self._rank * _ROW_BYTES)
+        os.pwrite(self._descriptor, framed(pickle.dumps(report)), self._rank * _ROW_BYTES)
 
     def read(self, rank: int) -> Report:
         return self._read(rank * _ROW_BYTES) or Report()
@@ -61,24 +57,12 @@ class SharedRecorder(Recorder):
 
     def first_error(self, own: RankError | None = None) -> RankError | None:
         if own:
-            os.write(self._descriptor, _framed(own))
+            os.write(self._descriptor, framed(pickle.dumps(own)))
         return self._read(self._size * _ROW_BYTES)
 
     def close(self) -> None:
         os.close(self._descriptor)
 
     def _read(self, offset: int) -> Any:
-        for _ in range(_READ_ATTEMPTS):
-            length, checksum = _HEADER.unpack(
-                os.pread(self._descriptor, _HEADER.size, offset).ljust(_HEADER.size, b"\0")
-            )
-            payload = os.pread(self._descriptor, min(length, _ROW_BYTES), offset + _HEADER.size)
-            if zlib.crc32(payload) == checksum:
-                return pickle.loads(payload) if payload else None
-            time.sleep(0.001)  # its rank is writing it
-        return None
-
-
-def _framed(value: object) -> bytes:
-    payload = pickle.dumps(value)
-    return _HEADER.pack(len(payload), zlib.crc32(payload)) + payload
+        payload = read_frame(self._descriptor, offset, _ROW_BYTES)
+        return pickle.loads(payload) if payload else None

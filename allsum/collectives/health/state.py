@@ -1,5 +1,6 @@
 """Whether a communicator may start another call. Its first error ends it, on every rank."""
 
+import collections
 import copy
 import threading
 import time
@@ -30,6 +31,7 @@ class State(Policy):
         self.before_raising: list[Callable[[], None]] = []  # each runs once, when the caller first sees it
         # During start-up, takes the awaited ranks, and says if they will never come.
         self.guard: Callable[[frozenset[int]], RankError | None] | None = None
+        self.count_replays: Callable[[str, int, int | None], int] = lambda operation, nbytes, stream: 0
         self._outer: State | None = None
         self._site: history.Site | None = None
         self._raised = False
@@ -40,6 +42,13 @@ class State(Policy):
 
     def waiting(self, collective: bool = True) -> "HostWait":
         return HostWait(self, collective)
+
+    def count_wait(self, last: Collection[int], seconds: float) -> None:
+        """A call has waited on the host, and these ranks were the last to arrive."""
+        if last and self.serial():
+            for rank in last:
+                self.waited_on_host[rank] += seconds / len(last)
+            self.trace_wait(int(seconds * 1e9), min(last) if len(last) == 1 else -1)
 
     def connect(self, recorder: Recorder) -> None:
         with self.job.lock:
@@ -101,14 +110,14 @@ class State(Policy):
         self.abandon(f"was interrupted in a call by {type(exception).__name__}")
         raise exception
 
-    def leave_to_shrink(self) -> None:
+    def leave_to(self, remedy: str) -> None:
         """The peers hear why this rank has come here, which may be the error of another communicator."""
         with self.job.lock:
             self.diagnose_kernels()
             dead = {rank: self.recorder.read(self.index[rank]) for rank in self.job.dead if rank in self.index}
             if cause := self.job.cause or (diagnosis.lost(dead, self.job.rank, self.entry_for(0)) if dead else None):
                 self.set_error(cause)
-            self.abandon("left to shrink the communicator")
+            self.abandon(f"left to {remedy} the communicator")
 
     def propose(self, proposal: Proposal) -> None:
         with self.job.lock:
@@ -150,6 +159,7 @@ class State(Policy):
                 return
             self.closed, self.refusal = True, AllsumError("this communicator is closed")
             self.alert()
+            self.waited_on_host, self.wait_counters = collections.defaultdict(float, self.waited_seconds()), []
             for status in self.statuses:
                 status.close()
             self.statuses, self.aborts, self.before_raising, self.find_stall, self.guard = [], [], [], None, None
@@ -160,7 +170,9 @@ class State(Policy):
         """In a forked child, whose calls would pass for its parent's."""
         self.refusal = AllsumError("this communicator belongs to the process that forked this one")
         self.job.lock, self.job.members = threading.RLock(), []
-        self.closed, self.statuses, self.heard = True, [], None
+        self.job.hide()
+        self.closed, self.statuses, self.wait_counters, self.heard = True, [], [], None
+        self.set_tracer()
         self.alert()
         self.forget_turns()
 
@@ -180,6 +192,10 @@ class HostWait:
     def restart(self) -> None:
         """There has been progress."""
         self._stopwatch = Stopwatch()
+
+    def arrived(self, last: Collection[int]) -> None:
+        """The wait has ended well, and these ranks were the last. It counts for `stats`."""
+        self._state.count_wait(last, self._stopwatch.read())
 
     def show(self, awaited: Collection[int], needs_all: bool = False, trouble: str = "") -> Wait:
         wait = Wait(frozenset(awaited), self._stopwatch.read(), self._collective, needs_all=needs_all, trouble=trouble)

@@ -70,6 +70,11 @@ class KernelStatus:
         awaited = frozenset(self.ranks[index] for index in marks)
         return Wait(awaited, max(marks.values()) / 1e9, serial=self.serial, by_kernel=True)
 
+    def waited_seconds(self) -> dict[int, float]:
+        """In all. Kernels that serve another communicator wait within its calls, which it times itself."""
+        totals = zip(self.ranks, self.page.waited_for_ns, strict=False) if self.has_deadline else ()
+        return {rank: nanoseconds / 1e9 for rank, nanoseconds in totals if nanoseconds}
+
     @property
     def serial(self) -> int:
         return self.page.serial if self.has_deadline else 0  # otherwise it counts another communicator's calls

@@ -55,7 +55,8 @@ def plan(
         alike = (part for part in missing if (part.x[1].library, part.x[1].dtype) == (first.library, first.dtype))
         return Plan.allocating(first, {part.indices[1]: part.x[1].shape for part in alike})
     container = Container(bare.signature, tuple(parts), functools.partial(bundle, collective))
-    return dataclasses.replace(transport.container(container, like), outputs=tuple(range(count, 2 * count)) * receives)
+    outputs = tuple(range(count, 2 * count)) * receives
+    return dataclasses.replace(transport.container(container, like), outputs=outputs, inputs=count)
 
 
 def bundle(collective: Collective, parts: Sequence[Part]) -> list[Bundle]:

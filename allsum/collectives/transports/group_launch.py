@@ -33,6 +33,7 @@ class _Gathering:
     absent: set[int]
     launches: list[Callable[[], None]] = field(default_factory=list)
     launched: bool = False
+    last: int = -1  # to arrive
 
 
 class _Pending:
@@ -66,6 +67,7 @@ class GroupLaunch:
             with state.waiting(collective) as wait:
                 while absent := self._await(gatherings):
                     wait.poll(absent, absent & state.gone.keys(), needs_all=collective)
+                wait.arrived({gathering.last for gathering in gatherings} - {state.rank})
         except BaseException as error:
             state.interrupted(error)
         finally:
@@ -94,6 +96,6 @@ class GroupLaunch:
             del self._pending.gatherings[key]
             for launch in gathering.launches:
                 launch()
-            gathering.launched = True
+            gathering.launched, gathering.last = True, self._control.rank
             self._pending.changed.notify_all()
         return gathering

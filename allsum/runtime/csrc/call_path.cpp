@@ -53,6 +53,10 @@ PyMODINIT_FUNC PyInit_call_path() {
                       Calls::method<&Calls::has_captured>("has_captured"),
                       Calls::method<&Calls::is_nested>("is_nested"),
                       Calls::method<&Calls::forget_turns>("forget_turns"),
+                      Calls::method<&Calls::totals>("totals"),
+                      Calls::method<&Calls::stop_counting>("stop_counting"),
+                      Calls::method<&Calls::set_tracer>("set_tracer"),
+                      Calls::method<&Calls::trace_wait>("trace_wait"),
                   });
     Turn::define(module, "allsum.runtime.call_path.Turn",
                  {Turn::method<&Turn::take>("__enter__"), Turn::method<&Turn::give_back>("__exit__")});

@@ -28,7 +28,7 @@ template <class Geometry> class Member {
   Member(const Member&) = delete;
 
   DEVICE ~Member() {
-    if (membership_.trace && is_timekeeper()) stamp_end(*membership_.trace);
+    if (is_timekeeper() && membership_.trace) stamp_end(*membership_.trace);
   }
 
   DEVICE uint32 rank() const { return membership_.rank; }
@@ -39,7 +39,7 @@ template <class Geometry> class Member {
   // A call that follows a failed one of another communicator fails too, since it may have that call's output as its input.
   DEVICE bool may_start() const {
     uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted + block() % kHaltCopies * kHaltStride) : 0;
-    if (membership_.trace && is_timekeeper()) stamp_start(*membership_.trace, membership_.serial);
+    if (is_timekeeper()) note_start(membership_);
     if (!(failed | halted)) return true;
     if (!failed) record(membership_, kHalted);
     return false;
@@ -54,18 +54,21 @@ template <class Geometry> class Member {
   // Poll `missing` until it returns no rank. A wait that must end sooner records why, and fails the next vote.
   // It never traps, so the CUDA context survives.
   template <Needs needs = Needs::kMissingRanks, class Poll> DEVICE bool wait(Poll missing) {
+    constexpr bool kIsTimed = kCounts && needs != Needs::kMissingRanks;
     Backoff backoff;
     WaitState state = {};
     Arrival arrival = {};
     while (RankSet ranks = missing()) {
       arrival.missed = ranks;
-      if (needs != Needs::kMissingRanks && ++arrival.polls == kFirstTimedPoll) arrival.since_ns = now_ns();
+      if (kIsTimed && ++arrival.polls == kFirstTimedPoll) arrival.since_ns = now_ns();
       if (!backoff.pause()) continue;
       state = check(membership_, state, ranks, needs);
       if (state.over) break;
     }
-    bool is_timed = arrival.since_ns && !state.over;
-    if (needs == Needs::kAllRanks ? any_watcher(is_timed) : is_timed) count(membership_, arrival, state, needs);
+    if constexpr (kIsTimed) {
+      bool counts = block() == 0 && arrival.since_ns && !state.over && (membership_.trace || now_ns() - arrival.since_ns >= kLeastCountedNs);
+      if (needs == Needs::kAllRanks ? any_watcher(counts) : counts) count(membership_, arrival, state, needs);
+    }
     if (state.over) healthy_ = false;
     return !state.over;
   }
@@ -102,7 +105,6 @@ template <class Geometry> class Member {
   };
 
   static OUTLINED void count(const Membership<Geometry>& membership, Arrival arrival, WaitState state, Needs needs) {
-    if (block() != 0) return;
     uint64 waited_ns = now_ns() - arrival.since_ns;
     RankSet last = needs == Needs::kAllRanks ? last_to_arrive<kRanks>(arrival.polls, arrival.missed) : arrival.missed;
     if (!last || state.over) return;

@@ -41,7 +41,7 @@ struct Status {
   uint64 waited_for_ns[kMostRanks];  // in all, by the rank that was the last to arrive
 };
 
-// One traced call, in the memory that the launcher reads. launch/trace_buffer.py mirrors it.
+// One traced call, in the memory that the launcher reads. launch/trace_rings.py mirrors it.
 struct alignas(16) Timing {
   uint64 end_ns, waited_ns;
   uint64 last_rank;  // to arrive, plus one. 0 if that is not known
@@ -63,7 +63,8 @@ struct Place {
   uint64* halted;  // on a GPU: set by a failure in any communicator of this rank, until the host has raised it
   uint64 serial;   // the host's name for this call
   uint32 rank, channels;
-  Trace* trace;  // or null
+  Trace* trace;     // or null
+  uint64* replays;  // of a call in a graph, which counts them. Otherwise null
 };
 
 // An array from `Communicator.empty` lies in a segment that opens with its own address in each rank's process.

@@ -19,6 +19,12 @@ inline uint64 now_ns() {
 }
 #endif
 
+#ifdef ALLSUM_UNCOUNTED  // for the benchmark of what all this costs
+constexpr bool kCounts = false;
+#else
+constexpr bool kCounts = true;
+#endif
+
 // A wait is timed from this poll on, a few microseconds in. Ranks that arrive together need fewer.
 constexpr uint32 kFirstTimedPoll = kOnGpu ? 8 : 48;
 // Adding to a total takes a GPU a trip to the host's memory, which is not worth it for less.
@@ -26,14 +32,19 @@ constexpr uint64 kLeastCountedNs = kOnGpu ? 20'000 : 0;
 
 DEVICE Timing& current_timing(const Trace& trace) { return trace.timings[trace.count & trace.mask]; }
 
-// The thread that stamps a traced call. It is no watcher, and small messages give its warp no data.
-DEVICE bool is_timekeeper() { return kOnGpu && block() == 0 && thread() == kThreads - 64; }
+// The thread that stamps a call. It is no watcher, and small messages give its warp no data.
+DEVICE bool is_timekeeper() { return kCounts && kOnGpu && block() == 0 && thread() == kThreads - 64; }
 
 DEVICE void stamp_start(Trace& trace, uint64 serial) {
   uint64 start_ns = now_ns();
   Trace next = {trace.timings, trace.mask, trace.count + 1, 0};
   trace = next;
   current_timing(next) = {0, 0, 0, start_ns, serial, next.count};
+}
+
+DEVICE void note_start(const Place& place) {
+  if (place.trace) stamp_start(*place.trace, place.serial);
+  if (place.replays) store_relaxed(place.replays, load_relaxed(place.replays) + 1);
 }
 
 DEVICE void stamp_end(const Trace& trace) { store_relaxed(&current_timing(trace).end_ns, now_ns()); }
