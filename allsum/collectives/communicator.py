@@ -17,15 +17,18 @@ from allsum.collectives.bootstrap.membership import Membership
 from allsum.collectives.bootstrap.shrink import shrink
 from allsum.collectives.control import plain_data
 from allsum.collectives.control.base import pickled
+from allsum.collectives.health.replay_counts import ReplayCounts
 from allsum.collectives.health.state import WHOLE_TURN
+from allsum.collectives.health.stats import Stats
 from allsum.collectives.ops import basic
+from allsum.collectives.ops.check_same import CheckSame
 from allsum.collectives.plan import BoundPlan, Call
 from allsum.collectives.requests import whole_number
 from allsum.collectives.work import Work
 from allsum.errors import RankError
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, wrap_bytes
-from allsum.runtime.devices import device_name
+from allsum.runtime.devices import device_name, get_gpu
 from allsum.runtime.dtypes import is_torch_dtype, resolve_dtype
 from allsum.runtime.libraries import CUPY, NUMPY, PYTORCH, cupy_dtype
 from allsum.runtime.streams import Stream, handle_of
@@ -49,6 +52,12 @@ class Communicator(ArrayCalls):
     def __init__(self, membership: Membership) -> None:
         self._membership, self._state, self._control = membership, membership.state, membership.control
         self._plans, self._run = membership.plans, membership.plans.run
+        gpu = None if membership.group.gpu is None else get_gpu(membership.group.gpu)
+        self._check_same, self._replays = CheckSame(self._plans, self._control), gpu and ReplayCounts(gpu)
+        membership.closers.callback(self._check_same.close)
+        if self._replays:
+            self._state.count_replays = self._replays.add
+            membership.closers.callback(self._replays.close)
         lifetime.opened(membership)
         weakref.finalize(self, lifetime.close_dropped, membership).atexit = False
 
@@ -91,6 +100,18 @@ class Communicator(ArrayCalls):
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's picklable `obj`, in rank order."""
         return list(map(pickle.loads, self._on_host("all_gather_object", pickled(obj))))
+
+    def check_same(self, x: Any, *, stream: Stream = None) -> None:
+        """Collective: raise `MismatchError` unless an array, or a container of them, has the same bits on all ranks.
+
+        The error names the ranks that differ from the majority. Only checksums travel, and the communicator lives on.
+        """
+        self._check_same(x, stream)
+
+    def stats(self) -> Stats:
+        """This rank's totals so far. It waits for no call, so `synchronize` first to count those still on the GPU."""
+        waited, replayed = self._state.waited_seconds(), self._replays.totals() if self._replays else ()
+        return Stats.of([*self._state.totals(), *replayed], (float(waited[rank]) for rank in range(self.size)))
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         """Collective: an uninitialised array that peers address directly, which makes it the fastest operand.

@@ -38,7 +38,7 @@ def _call_by_symbol(symbol: str, *arguments: Any) -> None:
 
 
 @contextlib.contextmanager
-def _beside_captures() -> Iterator[None]:
+def beside_captures() -> Iterator[None]:
     """Outside this block, a query of an event breaks any capture that is under way, even on another thread."""
     exchange, mode = driver_library().cuThreadExchangeStreamCaptureMode, c_int(_RELAXED_CAPTURE)
     exchange(byref(mode))
@@ -81,6 +81,11 @@ def _capture_info(stream: int) -> tuple[int, c_void_p, Any]:
     return number.value, graph, (c_void_p * count.value)(*nodes[: count.value])
 
 
+def capture_id(stream: int) -> int:
+    """Of a stream that is being captured. No two captures of a process have the same."""
+    return _capture_info(stream)[0]
+
+
 def embed(graph: int, stream: int) -> None:
     """Make a copy of `graph` the next work of a stream that is being captured."""
     (_, parent, nodes), node = _capture_info(stream), c_void_p()
@@ -114,7 +119,7 @@ class StreamOrder(call_path.StreamOrder):
     def wait(self, unless: Callable[[], object] = bool) -> None:
         """Wait for all calls and replays so far. It polls, so that Ctrl-C works."""
         start, library = time.monotonic(), driver_library()
-        with _beside_captures():
+        with beside_captures():
             while (status := library.cuEventQuery(self._event)) == _NOT_READY:
                 if time.monotonic() - start > _SPIN_SECONDS:
                     if unless():
@@ -125,7 +130,7 @@ class StreamOrder(call_path.StreamOrder):
 
     def is_pending(self) -> bool:
         """Whether any call or replay has yet to finish. Any thread may ask."""
-        with _beside_captures(), self._gpu.current():
+        with beside_captures(), self._gpu.current():
             return driver_library().cuEventQuery(self._event) == _NOT_READY
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """What a rank knows of a group before it meets the others, and what it holds once it has."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -48,6 +49,7 @@ class Membership:
         self.neighbours = list(range(self.state.size))
         self.plans = PlanCache(self.state, self.transports)
         self.async_calls = AsyncCalls(self.state, self.group.gpu)
+        self.closers = contextlib.ExitStack()  # they run last, when the GPU has finished this rank's calls
 
     def leave(self) -> None:
         """Free all of it, however far start-up came."""
@@ -65,3 +67,4 @@ class Membership:
                 control.close()
             if self.local:
                 self.local.leave()
+            self.closers.close()

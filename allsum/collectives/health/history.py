@@ -71,6 +71,11 @@ def is_in_signal_handler() -> bool:
     return False
 
 
+def place_of(site: Site | None) -> str:
+    """The last line of an error."""
+    return f"\nThis rank's call is at {file_and_line(site)}" if site else ""
+
+
 def file_and_line(site: Site) -> str:
     code, offset = site
     line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None)

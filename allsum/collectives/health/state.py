@@ -133,8 +133,7 @@ class State(Policy):
         if first and not self._site:
             noted = self.entry(self.failed_serial)
             self._site = noted[3] if noted else call_path.caller()
-        place = f"\nThis rank's call is at {history.file_and_line(self._site)}" if self._site else ""
-        error = for_members(self.error, self.members, place)
+        error = for_members(self.error, self.members, history.place_of(self._site))
         if not first:
             error.add_note("This communicator failed earlier. It takes only shrink() and close().")
         self.seen |= reaches_user

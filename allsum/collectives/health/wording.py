@@ -24,12 +24,16 @@ def tabulate(texts: Mapping[int, str]) -> str:
     return "\n".join(f"  {label:<{width}} {text}" for text, label in labelled.items())
 
 
+def minority(texts: Mapping[int, str]) -> set[int]:
+    """All but the largest group of ranks that agree. In a tie, the group that comes first is right."""
+    majority = max(_group(texts).values(), key=len)
+    return set(texts) - set(majority)
+
+
 def mismatch(
     calls: Mapping[int, str], where: str, remedy: str = "Every rank must make the same calls in the same order."
 ) -> MismatchError:
-    """Blame all but the largest group of ranks that agree. In a tie, the group that comes first is right."""
-    majority = max(_group(calls).values(), key=len)
-    return MismatchError(f"ranks disagree in {where}\n{tabulate(calls)}\n{remedy}", set(calls) - set(majority))
+    return MismatchError(f"ranks disagree in {where}\n{tabulate(calls)}\n{remedy}", minority(calls))
 
 
 def claimed_twice(ranks: Collection[int]) -> MismatchError:

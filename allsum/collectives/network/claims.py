@@ -11,8 +11,9 @@ from allsum.collectives.requests import Request
 from allsum.collectives.signature import IN_HANDLER
 from allsum.errors import MismatchError
 
-# `Ballot` of gate.cuh: a digest of the call; how many came before; a balance; whether any differs; any has a payload.
-BALLOT = struct.Struct("16sQQQQ")
+# `Ballot` of gate.cuh: a digest of the call; how many came before; a balance; whether any differs; any has a payload;
+# and the least time in the last opening, with its rank (health/openings.py).
+BALLOT = struct.Struct("16sQQQQQ")
 
 
 class Claim(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from allsum.collectives.control import plain_data
 from allsum.collectives.control.base import MOST_OBJECT_BYTES, Control, Message
+from allsum.collectives.health.openings import Openings
 from allsum.collectives.health.state import State
 from allsum.collectives.health.wording import damaged, mismatch
 from allsum.collectives.network.actions import Action, Hop, Tally, Vote, Wait
@@ -38,6 +39,7 @@ class NetworkControl(Control):
         self.unchecked_digest = 0  # of the calls that started with no opening. Each ballot holds it
         self._pending: list[Pending] = []  # for the next `Wait`
         self._claim, self._has_payload = Claim(""), False  # of the call that is being opened
+        self._openings = Openings(state)
         self.arrange(block_size=1)
         state.connect(EngineRecorder(group, state.members))
 
@@ -65,7 +67,7 @@ class NetworkControl(Control):
             digest, balance = summary if self._claim is claim else self._claim.summary(self.rank)
             position = state.count() % 2**32 << 32 | self.unchecked_digest
             message.fill(0)
-            BALLOT.pack_into(message.data, 0, digest, position, balance, False, has_payload)
+            BALLOT.pack_into(message.data, 0, digest, position, balance, False, has_payload, self._openings.start())
 
         return cast
 
@@ -175,12 +177,15 @@ class NetworkControl(Control):
     def _tally(self, tally: Tally, _: None) -> None:
         memory = self.memory.data
         ballots = (BALLOT.unpack_from(memory, region.offset) for region in tally.ballots)
-        digests, positions, balances, differences, payloads = zip(*ballots, strict=True)
+        digests, positions, balances, differences, payloads, times = zip(*ballots, strict=True)
         differs = any(differences) or len(set(digests)) > 1 or len(set(positions)) > 1
         balance, self._has_payload = sum(balances) % 2**64, any(payloads)
-        BALLOT.pack_into(memory, tally.target.offset, digests[0], positions[0], balance, differs, self._has_payload)
+        merged = digests[0], positions[0], balance, differs, self._has_payload, min(times)
+        BALLOT.pack_into(memory, tally.target.offset, *merged)
         if tally.final and (differs or balance):
             self.state.fail(self._explain())
+        if tally.final:
+            self._openings.finish(min(times))
 
     def _explain(self) -> RankError:
         """All ranks have found that their ballots differ."""

@@ -4,28 +4,34 @@
 // It then holds the stream until the host lets go, so that NCCL is not given transfers that would not meet.
 #pragma once
 
+#include "collectives/algorithms/device/timing.cuh"
 #include "collectives/algorithms/device/workspace.cuh"
 
 namespace allsum::collectives {
 
 struct Ballot {
   uint64 digest[2], position, balance, differs, has_payload;
+  uint64 least_time;  // of any rank in the last opening, in microseconds, above that rank's number: health/openings.py
 };
+
+constexpr int kRankBits = 20;
 
 // In the GPU's memory, so that a replayed graph counts too.
 struct Gate {
   uint64 stopped, calls, digest[2];
+  uint64 opened_at_ns, last_opening_us;
 };
 
 // In pinned memory.
 struct Dispute {
   uint64 call, digest[2], is_released;
+  uint64 waited_for_us[1];  // one for each rank
 };
 
 struct VoteCall {
   Gate* gate;
   Ballot* target;
-  uint64 bytes, digest[2], balance;
+  uint64 bytes, digest[2], balance, rank;
 };
 
 KERNEL void vote(PARAMETERS VoteCall call) {
@@ -34,7 +40,8 @@ KERNEL void vote(PARAMETERS VoteCall call) {
   if (thread()) return;
   Gate& gate = *call.gate;
   gate.digest[0] = call.digest[0], gate.digest[1] = call.digest[1];
-  *call.target = {{call.digest[0], call.digest[1]}, ++gate.calls, call.balance, gate.stopped, 0};
+  *call.target = {{call.digest[0], call.digest[1]}, ++gate.calls, call.balance, gate.stopped, 0, gate.last_opening_us << kRankBits | call.rank};
+  gate.opened_at_ns = now_ns();
 }
 
 struct TallyCall {
@@ -47,17 +54,25 @@ struct TallyCall {
   const Ballot* ballots[16];  // `RADIX`
 };
 
+DEVICE void count_opening(Gate& gate, Dispute& dispute, uint64 least_time) {
+  uint64 waited_us = gate.last_opening_us - (least_time >> kRankBits), *total = dispute.waited_for_us + least_time % (1 << kRankBits);
+  gate.last_opening_us = (now_ns() - gate.opened_at_ns) / 1000;
+  if (waited_us * 1000 > kLeastCountedNs) store_relaxed(total, load_relaxed(total) + waited_us);
+}
+
 KERNEL void tally(PARAMETERS TallyCall call) {
   if (thread()) return;
   Gate& gate = *call.gate;
-  Ballot merged = {{gate.digest[0], gate.digest[1]}, gate.calls, 0, 0, 0};
+  Ballot merged = {{gate.digest[0], gate.digest[1]}, gate.calls, 0, 0, 0, ~uint64(0)};
   ROLLED for (uint32 index = 0; index < call.count; ++index) {
     const Ballot& each = *call.ballots[index];
     merged.balance += each.balance;
+    merged.least_time = lesser(merged.least_time, each.least_time);
     merged.differs |= each.differs | (each.position ^ merged.position);
     merged.differs |= (each.digest[0] ^ merged.digest[0]) | (each.digest[1] ^ merged.digest[1]);
   }
   *call.target = merged;
+  if (call.is_final && !gate.stopped && !merged.differs) count_opening(gate, *call.dispute, merged.least_time);
   if (gate.stopped || !(merged.differs || (call.is_final && merged.balance))) return;
 
   // The machine's own kernels may start before the final tally.

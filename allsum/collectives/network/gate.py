@@ -34,7 +34,9 @@ class Gate:
     def __init__(self, control: NetworkControl, gpu: Gpu, address: int, local: PeerMemoryTransport | None) -> None:
         """`address` is that of `GATE_BYTES` of zeros on the GPU."""
         self._control, self._state, self._address = control, control.state, address
-        self._page = pinned_page(gpu, ctypes.sizeof(_Dispute))
+        self._page = pinned_page(gpu, ctypes.sizeof(_Dispute) + ctypes.sizeof(totals := ctypes.c_uint64 * control.size))
+        waited_us = totals.from_address(self._page.address + ctypes.sizeof(_Dispute))
+        self._state.wait_counters.append(lambda: {rank: us / 1e6 for rank, us in enumerate(waited_us[:]) if us})
         self._dispute = _Dispute.from_address(self._page.address)
         self._channels = 0, 0, 0
         if local:
@@ -49,9 +51,8 @@ class Gate:
 
     def vote(self, action: Vote, bases: Sequence[int], claim: Claim) -> staging.Task:
         area, offset, nbytes = action.target
-        parameters = struct.pack(
-            "PPQ16sQ", self._address, bases[area] + offset, nbytes, *claim.summary(self._control.rank)
-        )
+        rank = self._control.rank
+        parameters = struct.pack("PPQ16sQQ", self._address, bases[area] + offset, nbytes, *claim.summary(rank), rank)
         return staging.Task(VOTE, parameters, 1)
 
     def tally(self, action: Tally, bases: Sequence[int]) -> staging.Task:

@@ -20,6 +20,9 @@ from tests.collectives.test_async import (
     test_calls_keep_their_order,
 )
 from tests.collectives.test_axes import test_all_to_all_swaps_two_axes, test_gather_and_scatter_with_counts
+from tests.collectives.test_check_same import (
+    test_one_flipped_bit_names_its_rank_and_array_and_the_communicator_lives_on,
+)
 from tests.collectives.test_collectives import (
     test_a_0_d_array_counts_as_one_row,
     test_in_place,
@@ -36,6 +39,10 @@ from tests.collectives.test_plans import test_empty_refuses_more_than_the_machin
 from tests.collectives.test_point_to_point import (
     test_a_planned_sendrecv_between_collectives,
     test_messages_between_two_ranks_keep_their_order,
+)
+from tests.collectives.test_stats import (
+    test_a_wait_goes_to_the_rank_that_came_last,
+    test_replays_of_a_graph_are_counted,
 )
 from tests.collectives.test_streams_and_graphs import test_calls_on_two_unordered_streams
 
