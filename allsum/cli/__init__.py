@@ -12,6 +12,7 @@ __all__ = ["main"]
 # A command's module is imported only when it is named, so that `run` never pays for NumPy or CUDA.
 COMMANDS = {
     "run": "Start the ranks of a job, as mpirun and torchrun do",
+    "status": "Show what each rank of your running jobs is doing, and who holds it up",
     "bench": "Time and validate collectives and kernels, beside other libraries",
     "check": "Test every link and algorithm of this machine, bit for bit",
     "info": "Show GPUs, links, libraries, and what would run",

@@ -12,6 +12,7 @@ from typing import Any, Self
 from allsum import settings
 from allsum.collectives import adapters, lifetime
 from allsum.collectives.array_calls import ArrayCalls
+from allsum.collectives.bootstrap.healing import no_launcher_replaces
 from allsum.collectives.bootstrap.joining import join_subgroup
 from allsum.collectives.bootstrap.membership import Membership
 from allsum.collectives.bootstrap.shrink import shrink
@@ -20,12 +21,13 @@ from allsum.collectives.control.base import pickled
 from allsum.collectives.health.replay_counts import ReplayCounts
 from allsum.collectives.health.state import WHOLE_TURN
 from allsum.collectives.health.stats import Stats
+from allsum.collectives.health.tracing import trace
 from allsum.collectives.ops import basic
 from allsum.collectives.ops.check_same import CheckSame
 from allsum.collectives.plan import BoundPlan, Call
 from allsum.collectives.requests import whole_number
 from allsum.collectives.work import Work
-from allsum.errors import RankError
+from allsum.errors import AllsumError, RankError
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, wrap_bytes
 from allsum.runtime.devices import device_name, get_gpu
@@ -47,7 +49,7 @@ def resolve_timeout(timeout: Any, name: str = "timeout") -> float:
 
 
 class Communicator(ArrayCalls):
-    """Made by `init`, `spawn`, `split` and `shrink`. Every rank must make the same calls in the same order."""
+    """Made by `init`, `spawn`, `split`, `shrink` and `heal`. All ranks must make the same calls in the same order."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership, self._state, self._control = membership, membership.state, membership.control
@@ -58,6 +60,7 @@ class Communicator(ArrayCalls):
         if self._replays:
             self._state.count_replays = self._replays.add
             membership.closers.callback(self._replays.close)
+        trace(self._state, gpu, membership.closers)
         lifetime.opened(membership)
         weakref.finalize(self, lifetime.close_dropped, membership).atexit = False
 
@@ -82,6 +85,11 @@ class Communicator(ArrayCalls):
     def world_ranks(self) -> list[int]:
         """The job's rank of each member."""
         return list(self._state.members)
+
+    @property
+    def new_ranks(self) -> list[int]:
+        """The ranks that joined this communicator as replacements, and so lack what the others hold."""
+        return list(self._membership.new_ranks)
 
     @property
     def device(self) -> str:
@@ -168,7 +176,9 @@ class Communicator(ArrayCalls):
 
             name, tags = f"split {state.count()} of {ranks[0]}", [choices[rank][2] for rank in ranks]
             try:
-                return Communicator(join_subgroup(self._membership, name, ranks, tags, failed_member))
+                membership = join_subgroup(self._membership, name, ranks, tags, failed_member)
+                membership.is_split = True
+                return Communicator(membership)
             except KeyboardInterrupt as error:
                 state.interrupted(error)
 
@@ -181,9 +191,35 @@ class Communicator(ArrayCalls):
             if not lifetime.is_open(self._membership):
                 self._state.refuse()
             try:
-                return Communicator(shrink(self._membership))
+                membership = shrink(self._membership)
+                membership.is_split = self._membership.is_split
+                return Communicator(membership)
             finally:
                 lifetime.close_in_turn(self._membership)
+
+    def heal(self) -> "Communicator":
+        """After a failure: a communicator of the whole job, once `allsum run --replace` has replaced the lost ranks.
+
+        It closes this one and all sub-groups. If a rank cannot be replaced, it raises, and `shrink` is still possible.
+        """
+        state, heal = self._state, self._membership.group.heal
+        if heal is None:
+            raise no_launcher_replaces()
+        if self._membership.is_split:
+            raise AllsumError("this communicator comes from split. Heal the one from init, and split that again")
+        if not lifetime.is_open(self._membership):
+            state.refuse()
+        failed = lifetime.open_in(state.job)
+        if any(membership.state.is_nested() for membership in failed):
+            state.refuse_nested()
+        for membership in (self._membership, *failed):
+            membership.state.leave_to("heal")  # which also reaches the ranks that wait in a sub-group
+
+        def close_failed() -> None:
+            while failed:
+                lifetime.close(failed.pop())
+
+        return Communicator(heal(state, close_failed))
 
     def synchronize(self) -> None:
         """Wait for this rank's GPU calls and asynchronous calls, and raise what they found."""

@@ -7,6 +7,7 @@ import threading
 import traceback
 
 from allsum.collectives.bootstrap.membership import Membership
+from allsum.collectives.health.job import Job
 from allsum.collectives.health.state import WHOLE_TURN
 from allsum.errors import AllsumError
 
@@ -20,6 +21,10 @@ def opened(membership: Membership) -> None:
 
 def is_open(membership: Membership) -> bool:
     return membership in _open
+
+
+def open_in(job: Job) -> list[Membership]:
+    return [membership for membership in _open if membership.state.job is job]
 
 
 def synchronize(membership: Membership) -> None:

@@ -117,6 +117,8 @@ class PlanCache(call_path.PlanCache):
     def make(self, call: Call, arrays: tuple[Array, ...], shared: tuple[bool, ...]) -> Plan:
         planner, *options = call
         plan: Plan = planner(self, arrays, shared, *options)
+        if self.state.with_stamps and plan.run and plan.current_stream and plan.description:
+            plan = dataclasses.replace(plan, run=self.state.with_stamps(plan.run))
         return _in_nvtx_range(plan) if plan.current_stream and settings.nvtx() else plan
 
     def transport_for(self, layout: Layout, name: str) -> Transport:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from allsum import settings
+from allsum.collectives.bootstrap.healing import Healer, is_replaced
 from allsum.collectives.bootstrap.joining import join
 from allsum.collectives.bootstrap.launcher import tell_of_evictions, watching_exits
 from allsum.collectives.bootstrap.membership import ENGINES, Group
@@ -65,19 +66,27 @@ def init(
             f"job's {len(group.members)} ranks; expected one of auto, {', '.join(ENGINES)}"
         )
     gpu = None if gpu is None else choose_gpu(device, local_rank, transport)
+    if placement and is_replaced(placement):
+        _use(gpu)
+        return Communicator(Healer(placement, dataclasses.replace(group, gpu=gpu)).start())
     with watching_exits(placement, group.members) as guard:
         return start(dataclasses.replace(group, gpu=gpu, guard=guard))
 
 
 def start(group: Group) -> Communicator:
-    if group.gpu is not None:
-        call("cuCtxSetCurrent", get_gpu(group.gpu).context)  # CuPy and PyTorch follow it
+    _use(group.gpu)
     return Communicator(join(group))
+
+
+def _use(gpu: int | None) -> None:
+    if gpu is not None:
+        call("cuCtxSetCurrent", get_gpu(gpu).context)  # CuPy and PyTorch follow it
 
 
 def _from_launcher(placement: Placement, timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
     generation = str(next(_generations))
     job, members = Job.named(placement.job, placement.rank), tuple(range(placement.size))
+    job.introduce(placement.job, placement.size)
     job.tell_launcher = functools.partial(tell_of_evictions, placement)
     group = Group(f"{placement.job}/{generation}", job, members, None, timeout_seconds, transport)
     if placement.local_size < placement.size and transport not in ("ipc", "shm"):

@@ -18,7 +18,7 @@ class Failure(NamedTuple):
     rank: int
     code: int  # negative for a signal
     stderr: str
-    evicted: bool = False  # and therefore stopped by the launcher
+    stopped_because: str = ""  # if it was the launcher that stopped it
 
     @property
     def is_consequence(self) -> bool:
@@ -26,8 +26,8 @@ class Failure(NamedTuple):
         return (self.code > 0 or self.code == -signal.SIGABRT) and bool(_BLAMES_A_PEER.search("\n".join(self.error())))
 
     def headline(self) -> str:
-        if self.evicted:
-            return f"rank {self.rank} was stopped, because shrink had evicted it"
+        if self.stopped_because:
+            return f"rank {self.rank} was stopped, because {self.stopped_because}"
         if self.code > 0:
             return f"rank {self.rank} exited with code {self.code}"
         hint = ", which is how the kernel ends a process when memory runs out" if self.code == -signal.SIGKILL else ""

@@ -84,6 +84,8 @@ SECTIONS = {
         ),
         Flag("--max-restarts", "max_restarts", "start all ranks again after a failure", "N", readers.index),
         Flag("--keep-going", "keep_going", "let the other ranks go on when one fails"),
+        Flag("--replace", "replacements", "start a failed rank again, while the others go on", "N", readers.index),
+        Flag("--trace", "trace", "write a timeline of all ranks' calls, for Perfetto", "FILE"),
     ),
     "several machines, started from one (through mpirun)": (
         Flag("--hostfile --machinefile", "hostfile", "hosts and their slots", "FILE"),
@@ -192,7 +194,7 @@ _REFUSALS = {
     "--path": "give the program's path, or -x PATH=...",
     "-s --preload-binary --preload-files": "copy the files to the same path on every host first",
     "--set-cwd-to-session-dir": "use --wdir",
-    "--enable-recovery --continuous --with-ft -disable-auto-cleanup": "use --keep-going or --max-restarts",
+    "--enable-recovery --continuous --with-ft -disable-auto-cleanup": "use --keep-going, --replace or --max-restarts",
     "--get-stack-traces --report-state-on-timeout": "--timeout names the ranks that are still running",
     "--display-devel-map --display-diffable-map --display-devel-allocation --display-topo": "use --dry-run",
     "--xterm --xml-file": "use --tee or --log-dir",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from allsum.launch.binding import CpuMap, Seat, seat_ranks, this_machine
 from allsum.launch.gpus import Gpu
-from allsum.launch.launchers import ALLSUM, MPICH, OPEN_MPI, TORCHRUN
+from allsum.launch.launchers import ALLSUM, LIFE_VARIABLE, MPICH, OPEN_MPI, TORCHRUN
 from allsum.launch.logs import Logs
 
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -39,6 +39,8 @@ class Job(NamedTuple):
     shutdown_seconds: float | None
     max_restarts: int
     keep_going: bool
+    replacements: int | None  # in all, of ranks that fail
+    trace: str | None  # the absolute path of the file
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Job":
@@ -76,6 +78,7 @@ class Job(NamedTuple):
 def rank_environment(job: Job, local_rank: int, seat: Seat, attempt: int, master_port: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(seat.threads), "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     environment = defaults | os.environ | job.exports
+    environment.pop(LIFE_VARIABLE, None)  # of a job around this one
     if not job.under_mpirun:
         # These would describe the launcher's own place under an outer mpirun, not the rank's.
         for name in OPEN_MPI.required + MPICH.required:
@@ -100,7 +103,8 @@ def rank_environment(job: Job, local_rank: int, seat: Seat, attempt: int, master
         "TORCHELASTIC_RUN_ID": job.run_id,
         "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
-        "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 serves PyTorch's store, since the launcher does not
+        # Rank 0 serves PyTorch's store, except where the store must outlive it.
+        "TORCHELASTIC_USE_AGENT_STORE": job.replacements is not None and job.size > job.local_size,
     }
     return environment | {name: str(value) for name, value in variables.items()}
 

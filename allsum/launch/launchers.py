@@ -7,6 +7,8 @@ from typing import NamedTuple
 MOST_RANKS = 1 << 20
 MOST_RANKS_ON_A_MACHINE = 4096
 
+LIFE_VARIABLE = "ALLSUM_REPLACED"  # how often this rank has been. It is set only under `allsum run --replace`
+
 
 class Launcher(NamedTuple):
     """The names of one launcher's variables."""

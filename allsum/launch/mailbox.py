@@ -25,14 +25,14 @@ class Mailbox:
     """The launcher's end."""
 
     def __init__(self, job: str) -> None:
-        self._socket = _open(_address(job))
+        self._socket = open_socket(address_of(job))
         self.fileno, self.close = self._socket.fileno, self._socket.close
         self.exited: list[int] = []  # in order
         self.evicted: set[int] = set()
         self._arrived: set[int] = set()
 
     def serve(self) -> None:
-        for kind, (rank, *others), sender in _receive(self._socket):
+        for kind, (rank, *others), sender in receive(self._socket):
             if kind == b"evicted":
                 self.evicted = self.evicted.union(others) - {rank}
             elif kind == b"waiting":
@@ -41,38 +41,43 @@ class Mailbox:
                 if at_fault := [each for each in self.exited if each not in self._arrived] or self.exited[:1]:
                     followers = set(self.exited) - set(at_fault)
                     with contextlib.suppress(OSError):  # it asks again if it still waits
-                        self._socket.sendto(_encode("exited", len(at_fault), *at_fault, *followers), sender)
+                        self._socket.sendto(encode("exited", len(at_fault), *at_fault, *followers), sender)
 
 
 class Inquiry:
     """A rank's end during start-up. It never waits for the launcher, and hears nothing if there is none."""
 
     def __init__(self, job: str, rank: int) -> None:
-        self._socket, self._job, self._rank = _open(""), job, rank
+        self._socket, self._job, self._rank = open_socket(""), job, rank
         self.close = self._socket.close
         self.at_fault: set[int] = set()
         self.exited: set[int] = set()
 
     def renew(self) -> None:
         """Take in the last answer, and ask again."""
-        for _, (count, *ranks), _ in _receive(self._socket):
+        for _, (count, *ranks), _ in receive(self._socket):
             self.at_fault, self.exited = set(ranks[:count]), set(ranks)
         with contextlib.suppress(OSError):
-            self._socket.sendto(_encode("waiting", self._rank), _address(self._job))
+            self._socket.sendto(encode("waiting", self._rank), address_of(self._job))
 
 
 def report_evicted(job: str, rank: int, evicted: Collection[int]) -> None:
-    with contextlib.closing(_open("")) as sender, contextlib.suppress(OSError):
+    deliver(address_of(job), "evicted", rank, *evicted)
+
+
+def deliver(address: str, kind: str, *numbers: int) -> None:
+    """For a message that is sent only once."""
+    with contextlib.closing(open_socket("")) as sender, contextlib.suppress(OSError):
         sender.settimeout(_PATIENCE_SECONDS)
-        sender.connect(_address(job))
-        sender.send(_encode("evicted", rank, *evicted))
+        sender.connect(address)
+        sender.send(encode(kind, *numbers))
 
 
-def _address(job: str) -> str:
+def address_of(job: str) -> str:
     return f"\0allsum-run-{os.geteuid()}-{job}"
 
 
-def _open(address: str) -> _socket.socket:
+def open_socket(address: str) -> _socket.socket:
     """For an empty address, the kernel picks one."""
     end = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     end.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
@@ -81,15 +86,15 @@ def _open(address: str) -> _socket.socket:
     return end
 
 
-def _encode(kind: str, *numbers: int) -> bytes:
+def encode(kind: str, *numbers: int) -> bytes:
     return " ".join([kind, *map(str, numbers)]).encode()
 
 
-def _receive(end: _socket.socket) -> Iterator[tuple[bytes, list[int], Any]]:
+def receive(end: _socket.socket, most_bytes: int = _MOST_BYTES) -> Iterator[tuple[bytes, list[int], Any]]:
     """The kind, the numbers and the sender of each sound message from this user."""
     for _ in range(_MOST_AT_ONCE):
         try:
-            data, extras, _, sender = end.recvmsg(_MOST_BYTES, _socket.CMSG_SPACE(_CREDENTIALS.size))
+            data, extras, _, sender = end.recvmsg(most_bytes, _socket.CMSG_SPACE(_CREDENTIALS.size))
         except BlockingIOError:
             return
         users = [_CREDENTIALS.unpack(extra)[1] for _, kind, extra in extras if kind == _socket.SCM_CREDENTIALS]

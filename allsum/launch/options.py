@@ -46,6 +46,8 @@ class Options(NamedTuple):
     stop_signals: tuple[int, ...] = ()
     max_restarts: int = 0
     keep_going: bool = False
+    replacements: int | None = None
+    trace: str | None = None
 
     mpi: bool = False
     mpirun_flags: tuple[MpirunFlag, ...] = ()

@@ -39,7 +39,11 @@ class Output:
     def connect(self, rank: int, descriptor: int, route: Route) -> int:
         """A descriptor for the rank to write to: a terminal if ours is one, so that it buffers and draws the same."""
         log = None
-        if route.file:
+        if earlier := self._streams.get((rank, descriptor)):  # of the process that this one replaces
+            log = earlier.log
+            if not earlier.ended:
+                self._end(earlier)
+        elif route.file:
             os.makedirs(os.path.dirname(route.file), exist_ok=True)
             log = os.open(route.file, os.O_WRONLY | os.O_CREAT, 0o666)
         if route.is_shown and os.isatty(descriptor):

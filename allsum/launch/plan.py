@@ -73,7 +73,9 @@ def make_plan(options: Options, gpus: list[Gpu]) -> Plan:
         timeout_seconds=options.timeout_seconds or None,
         shutdown_seconds=_shutdown_seconds(options),
         max_restarts=options.max_restarts,
-        keep_going=options.keep_going,
+        keep_going=options.keep_going or options.replacements is not None,
+        replacements=options.replacements,
+        trace=options.trace and os.path.abspath(options.trace),
     )
     return Plan(job, hosts, _meeting_point(options))
 
@@ -84,10 +86,11 @@ def _refuse_conflicts(options: Options, needs_mpirun: list[str], remote: bool) -
         raise ValueError(f"--nnodes needs a launcher on each machine, so it cannot go with --hostfile, -H or {mpi}")
     if options.nodes > 1 and options.rank_by == "node":
         raise ValueError("--rank-by node needs -H or --hostfile; with --nnodes, each machine's ranks are consecutive")
-    if options.keep_going and options.max_restarts:
-        raise ValueError("--keep-going and --max-restarts are two answers to a failure; choose one")
-    if (needs_mpirun or remote) and (options.keep_going or options.max_restarts):
-        flag = "--keep-going" if options.keep_going else "--max-restarts"
+    going_on = "--replace" if options.replacements is not None else "--keep-going" if options.keep_going else None
+    if going_on and options.max_restarts:
+        raise ValueError(f"{going_on} and --max-restarts are two answers to a failure; choose one")
+    if (needs_mpirun or remote) and (going_on or options.max_restarts):
+        flag = going_on or "--max-restarts"
         raise ValueError(f"{flag} cannot go with {mpi} or remote hosts, because mpirun ends the job when a rank fails")
 
 
@@ -132,6 +135,10 @@ def require_resources(plan: Plan) -> None:
     job = plan.job
     if any(host and host.is_local for host in plan.hosts):
         job.logs.create_folder()
+        if job.trace:
+            _create_trace(job.trace, job.name)
+    if job.replacements is not None:
+        _require_replaceable(job)
     if job.under_mpirun:
         return
     needed = job.local_size * (4 if job.logs.folder else 2) + _OWN_DESCRIPTORS
@@ -140,6 +147,26 @@ def require_resources(plan: Plan) -> None:
     serves_other_nodes = len(plan.hosts) > 1 and job.node_rank == 0 and not plan.meeting_point
     if serves_other_nodes and job.master_port and not is_free(job.master_port):
         raise ValueError(f"rank 0 cannot listen on port {job.master_port}; give every node another --master-port")
+
+
+def _create_trace(path: str, job: str) -> None:
+    from allsum.launch.trace_file import TraceFile
+
+    try:
+        TraceFile(path, job).close()
+    except OSError as error:
+        raise ValueError(f"--trace is {path!r}, which cannot be written: {error.strerror}") from None
+
+
+def _require_replaceable(job: Job) -> None:
+    from importlib.util import find_spec
+
+    from allsum.launch.roster import MOST_RANKS
+
+    if job.size > MOST_RANKS:
+        raise ValueError(f"the job would have {job.size} ranks; with --replace the limit is {MOST_RANKS}")
+    if job.size > job.local_size and not find_spec("torch"):
+        raise ValueError("--replace on several machines needs PyTorch: pip install 'allsum[torch]'")
 
 
 def describe_plan(plan: Plan, gpus: list[Gpu]) -> str:

@@ -9,6 +9,7 @@ class Process(NamedTuple):
     pid: int
     parent: int
     start_ticks: int  # with the pid, this names one process for as long as the machine is up
+    is_stopped: bool = False  # by a signal or a debugger
 
     def environment(self) -> dict[str, str] | None:
         """The variables that the process was started with, or `None` if they cannot be read."""
@@ -35,7 +36,7 @@ def find_process(pid: int) -> Process | None:
             fields = file.read().rpartition(b")")[2].split()
     except OSError:
         return None
-    return Process(pid, parent=int(fields[1]), start_ticks=int(fields[19]))
+    return Process(pid, parent=int(fields[1]), start_ticks=int(fields[19]), is_stopped=fields[0] in b"Tt")
 
 
 def ancestors() -> Iterator[Process]:

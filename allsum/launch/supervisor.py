@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from allsum.launch.binding import Seat
 from allsum.launch.countdown import LOOK_SECONDS, Countdown
@@ -23,9 +24,13 @@ from allsum.launch.guardian import (
     signal_on_parent_death,
 )
 from allsum.launch.job import Job, free_port, rank_environment
+from allsum.launch.launchers import LIFE_VARIABLE
 from allsum.launch.logs import STDERR, STDOUT
 from allsum.launch.mailbox import Mailbox
 from allsum.launch.output import Output
+
+if TYPE_CHECKING:
+    from allsum.launch.replacer import Replacer
 
 TIMEOUT_STATUS = 124  # as timeout(1)
 
@@ -52,7 +57,7 @@ def run_job(job: Job, seats: Mapping[int, Seat]) -> int:
         number = 0
         try:
             job.logs.create_folder()
-            while (status := Attempt(job, number, timeout, signals, lifeline).run(seats)) is None:
+            while (status := Attempt(job, seats, number, timeout, signals, lifeline).run()) is None:
                 number += 1
         except OSError as error:
             print(f"allsum run: {error.filename or 'cannot run the ranks'}: {error.strerror}", file=sys.stderr)
@@ -65,8 +70,12 @@ def run_job(job: Job, seats: Mapping[int, Seat]) -> int:
 class Attempt:
     """One life of the ranks. Everything happens in `_step`, which never blocks but to wait for the next event."""
 
-    def __init__(self, job: Job, number: int, timeout: Countdown | None, signals: int, lifeline: int) -> None:
+    def __init__(
+        self, job: Job, seats: Mapping[int, Seat], number: int, timeout: Countdown | None, signals: int, lifeline: int
+    ) -> None:
         self._job = job
+        self._seats = {job.rank_of(local_rank): (local_rank, seat) for local_rank, seat in seats.items()}
+        self._master_port = job.master_port or free_port()
         self._number = number
         self._signals = signals
         self._lifeline: int | None = lifeline
@@ -76,6 +85,8 @@ class Attempt:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid: the rank and its process
         self._has_children = True
         self._failures: list[Failure] = []  # in order, and only those from before the ranks were told to stop
+        self._replacer: Replacer | None = None
+        self._replaced: list[Failure] = []
         self._interruption: tuple[int, str] | None = None  # the status and the reason, when the end came from outside
         self._signalled_at: float | None = None
         self._stopping = False
@@ -83,16 +94,19 @@ class Attempt:
         self._stop_at = self._kill_at = math.inf
         self._seconds_to_kill = math.inf  # in place of `_kill_at` while the job is suspended
 
-    def run(self, seats: Mapping[int, Seat]) -> int | None:
+    def run(self) -> int | None:
         """The exit status, or `None` if the ranks should start again."""
-        master_port = self._job.master_port or free_port()
-        for local_rank, seat in seats.items():
-            self._start(local_rank, seat, master_port)
-        self._output.writer.start()  # only now: forking is safe while there is one thread
+        with self._helpers():
+            for rank in self._seats:
+                self._start(rank)
+            self._output.writer.start()  # only now: forking is safest while there is one thread
 
-        # Under mpirun the cause is another supervisor's rank, and leaving first would have mpirun kill it.
-        while self._running or (self._job.under_mpirun and self._stop_at < math.inf):
-            self._step()
+            # Under mpirun the cause is another supervisor's rank, and leaving first would have mpirun kill it.
+            while self._running or (self._job.under_mpirun and self._stop_at < math.inf):
+                self._step()
+        self._collect()
+        if self._failures and not find_cause(self._failures):  # the others did not heal
+            self._failures[:0] = self._replaced[-1:]
         self._timeout, self._stop_at, self._kill_at = None, math.inf, math.inf
         until = time.monotonic() + STRAGGLER_SECONDS
         while self._has_children and time.monotonic() < until:
@@ -113,12 +127,30 @@ class Attempt:
             return exit_status((find_cause(self._failures) or self._failures[0]).code)
         return self._interruption[0] if self._interruption else 0
 
-    def _start(self, local_rank: int, seat: Seat, master_port: int) -> None:
+    @contextlib.contextmanager
+    def _helpers(self) -> Iterator[None]:
+        """They are imported only when used, since every job waits for the launcher's imports."""
+        with contextlib.ExitStack() as helpers:
+            if self._job.trace:
+                from allsum.launch.trace_writer import writing
+
+                variables = helpers.enter_context(writing(self._job.trace, self._job.name))
+                self._job = self._job._replace(exports=self._job.exports | variables)
+            if self._job.replacements is not None:
+                from allsum.launch.replacer import Replacer
+
+                replacer = Replacer(self._job, self._kill, self._output.say)
+                self._replacer = helpers.enter_context(contextlib.closing(replacer))
+            yield
+            self._replacer = None
+
+    def _start(self, rank: int) -> None:
         def prepare() -> None:
             os.sched_setaffinity(0, seat.cpus)
             signal_on_parent_death(signal.SIGKILL)  # for when both of the launcher's processes are killed at once
 
-        job, rank = self._job, self._job.rank_of(local_rank)
+        job, (local_rank, seat) = self._job, self._seats[rank]
+        life = {LIFE_VARIABLE: str(self._replacer.entries[rank].life)} if self._replacer else {}
         stdout, stderr = (
             self._output.connect(rank, descriptor, job.logs.route(descriptor, self._number, rank, local_rank, job.role))
             for descriptor in (STDOUT, STDERR)
@@ -126,7 +158,7 @@ class Attempt:
         process = subprocess.Popen(
             job.command,
             cwd=job.directory,
-            env=rank_environment(job, local_rank, seat, self._number, master_port),
+            env=rank_environment(job, local_rank, seat, self._number, self._master_port) | life,
             stdin=None if rank == 0 and job.reads_input else subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
@@ -143,7 +175,8 @@ class Attempt:
         mailbox = self._mailbox.fileno() if self._mailbox else None
         streams = self._output.readable()
         poller = select.poll()
-        for descriptor in (self._signals, self._lifeline, mailbox, self._output.writer.progress, *streams):
+        rosters = self._replacer.descriptors() if self._replacer else ()
+        for descriptor in (self._signals, self._lifeline, mailbox, self._output.writer.progress, *rosters, *streams):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
         wait_seconds = min(max(wake_at - time.monotonic(), 0), LOOK_SECONDS if self._timeout else 3600)
@@ -151,6 +184,8 @@ class Attempt:
 
         for descriptor in sorted(ready & streams.keys()):
             self._output.read(streams[descriptor])
+        if self._replacer:
+            self._replacer.serve()  # first, for the last words of a rank that has ended
         if self._signals in ready:
             for number in os.read(self._signals, 256):
                 self._on_signal(number)
@@ -212,12 +247,31 @@ class Attempt:
                 if pid in self._running:
                     rank, process = self._running.pop(pid)
                     process.returncode = code
-                    if self._mailbox:
-                        self._mailbox.exited.append(rank)
-                    if code and not self._stopping:
-                        self._on_failure(Failure(rank, code, self._output.last_words(rank)))
+                    self._on_exit(pid, rank, code)
         except ChildProcessError:
             self._has_children = False
+
+    def _on_exit(self, pid: int, rank: int, code: int) -> None:
+        replacer, failure = self._replacer, None
+        if code and not self._stopping:
+            reason = "the others had waited for it in heal" if replacer and rank in replacer.stopped else ""
+            failure = Failure(rank, code, self._output.last_words(rank), reason)
+        if replacer and replacer.replaces(rank, failure):
+            assert failure
+            self._replaced.append(failure)
+            self._output.say(f"{failure.headline()}; replacing it ({replacer.count} of {self._job.replacements})")
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)  # its workers would keep its memory and its ports
+            return self._start(rank)
+        if self._mailbox:
+            self._mailbox.exited.append(rank)
+        if failure:
+            self._on_failure(failure)
+
+    def _kill(self, rank: int) -> None:
+        for pid, (each, _) in self._running.items():
+            if each == rank:
+                os.kill(pid, signal.SIGKILL)
 
     def _on_failure(self, failure: Failure) -> None:
         self._failures.append(failure)
@@ -240,7 +294,8 @@ class Attempt:
         if all(rank in self._mailbox.evicted for rank, _ in self._running.values()):
             ranks = [rank for rank, _ in self._running.values()]
             self._output.say(f"only evicted ranks are left; stopping {', '.join(f'rank {rank}' for rank in ranks)}")
-            self._failures += (Failure(rank, -signal.SIGTERM, self._output.last_words(rank), True) for rank in ranks)
+            reason = "shrink had evicted it"
+            self._failures += (Failure(rank, -signal.SIGTERM, self._output.last_words(rank), reason) for rank in ranks)
             self._stop(signal.SIGTERM)
 
     def _check_clocks(self) -> None:

@@ -60,10 +60,10 @@ def _run_job(ranks: int, device: str) -> list[Row]:
     return rows
 
 
-def _work_until_a_rank_is_lost(comm: Communicator, x: Array, death: float) -> None:
+def work_until_a_rank_is_lost(comm: Communicator, x: Array, victim: int, death: float) -> None:
     try:
         while True:
-            if comm.rank == comm.size - 1 and time.monotonic() > death:
+            if comm.rank == victim and time.monotonic() > death:
                 os.kill(os.getpid(), signal.SIGKILL)
             comm.all_reduce(x)
             comm.synchronize()
@@ -77,7 +77,7 @@ def _rank_main(device: str) -> None:
     comm.all_reduce(x)
     while comm.size > 2:
         death = comm.broadcast_object(time.monotonic() + _LIFE_SECONDS)  # one machine's processes share this clock
-        _work_until_a_rank_is_lost(comm, x, death)
+        work_until_a_rank_is_lost(comm, x, comm.size - 1, death)
         noticed = time.monotonic() - death
         comm = comm.shrink()
         out = comm.all_reduce(x)

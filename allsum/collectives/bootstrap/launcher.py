@@ -46,7 +46,7 @@ def watching_exits(placement: Placement | None, members: Sequence[int]) -> Itera
             known_since.update(dict.fromkeys(inquiry.exited - known_since.keys(), now))
         return None
 
-    with contextlib.closing(Inquiry(_job_name(placement), placement.rank)) as inquiry:
+    with contextlib.closing(Inquiry(job_name(placement), placement.rank)) as inquiry:
         yield guard
 
 
@@ -55,8 +55,8 @@ def tell_of_evictions(placement: Placement, evicted: Collection[int]) -> None:
     first = placement.rank - placement.local_rank
     if placement.launcher == ALLSUM.name:
         here = [rank for rank in evicted if first <= rank < first + placement.local_size]
-        report_evicted(_job_name(placement), placement.rank, here)
+        report_evicted(job_name(placement), placement.rank, here)
 
 
-def _job_name(placement: Placement) -> str:
+def job_name(placement: Placement) -> str:
     return placement.job.removeprefix(f"{ALLSUM.name}/")

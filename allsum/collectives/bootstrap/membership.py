@@ -34,6 +34,7 @@ class Group:
     connect: "Callable[[State], EngineGroup] | None" = None  # for members that are not all on one machine
     machine: Hashable = None  # with `connect`: equal for those that are
     guard: Callable[[frozenset[int]], RankError | None] | None = None  # as in `State`
+    heal: "Callable[[State, Callable[[], None]], Membership] | None" = None  # where a launcher replaces ranks
 
 
 @dataclass(eq=False)
@@ -44,6 +45,8 @@ class Membership:
     neighbours: list[int] = field(init=False)  # the ranks on this machine
     transports: dict[int | None, Transport] = field(default_factory=dict)  # by the GPU whose arrays they carry
     local: "Membership | None" = None  # of the neighbours, where an engine joins the machines
+    new_ranks: list[int] = field(default_factory=list)  # those that joined it as replacements
+    is_split: bool = False  # whether it comes from `split`, and not from `init` by `shrink` and `heal` alone
 
     def __post_init__(self) -> None:
         self.neighbours = list(range(self.state.size))

@@ -18,7 +18,7 @@ from allsum.errors import RankError, RankLostError, RankTimeoutError
 SUSPECT_SECONDS = 1.0  # for a rank that caused a timeout to show up
 
 _POLL_SECONDS = 0.002
-_MOST_ATTEMPTS = 16
+MOST_ATTEMPTS = 16
 
 
 def shrink(parent: Membership) -> Membership:
@@ -26,7 +26,7 @@ def shrink(parent: Membership) -> Membership:
     return _Shrink(parent).run()
 
 
-def _timed_out(error: RankError | None) -> set[int]:
+def timed_out(error: Exception | None) -> set[int]:
     return set(error.world_ranks if isinstance(error, RankTimeoutError) else ())
 
 
@@ -37,7 +37,7 @@ class _Shrink:
     def __init__(self, parent: Membership) -> None:
         self._parent, self._state, self._rank = parent, parent.state, parent.state.job.rank
         self._built: tuple[Proposal, Membership] | None = None
-        self._suspects = _timed_out(self._state.error) | _timed_out(self._state.job.cause)
+        self._suspects = timed_out(self._state.error) | timed_out(self._state.job.cause)
         self._propose(frozenset(self._state.members) - self._gone(), attempt=0)
 
     def run(self) -> Membership:
@@ -82,9 +82,9 @@ class _Shrink:
             self._built = own, join_subgroup(self._parent, name, ranks, tags, lambda _: self._has_changed())
         except RankError as error:
             # Its blame may be wrong, since peers leave it for their own reasons. Those at fault will not try again.
-            if own.attempt >= _MOST_ATTEMPTS:
+            if own.attempt >= MOST_ATTEMPTS:
                 raise
-            self._suspects |= _timed_out(error)
+            self._suspects |= timed_out(error)
             self._propose(own.survivors, own.attempt + 1)
         else:
             self._own, self._stopwatch = own._replace(ready=True), Stopwatch()

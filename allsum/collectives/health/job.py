@@ -66,7 +66,7 @@ class Job:
         self.gpu_error: RankError | None = None  # the latest that has halted this rank's kernels
         self.tell_launcher: Callable[[Collection[int]], None] | None = None  # of the ranks that `shrink` has left out
         self.name, self.size = "", 0  # those of its first communicator, for `allsum status`
-        self.wait_history, self._notice = WaitHistory(), Notice()
+        self.wait_history, self.notice = WaitHistory(), Notice()
         self._status_file: StatusFile | None = None
         self._cause: RankError | None = None
         self._serials: dict[Member, int] = {}  # when the cause was raised
@@ -77,6 +77,13 @@ class Job:
         """The same object for as long as any of its communicators is open."""
         if not ((job := _jobs.get((name, rank))) and job.members):
             job = _jobs[name, rank] = Job(rank)
+        return job
+
+    def successor(self) -> "Job":
+        """Takes the place of a job from `named`, once ranks have been replaced."""
+        job = _jobs[self.name, self.rank] = Job(self.rank)
+        job.introduce(self.name, self.size)
+        job.tell_launcher = self.tell_launcher
         return job
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -148,7 +155,7 @@ class Job:
         self.wait_history.end_sample()
         if self.rank == 0 and (own := self.wait_history.waiting):
             widest = max(self.members, key=lambda member: member.size)
-            self._notice.step(own, self.size, widest.ask_about_waiting, widest.read_waiting)
+            self.notice.step(own, self.size, widest.ask_about_waiting, widest.read_waiting)
 
     def _show(self) -> None:
         shown = filter(None, (member.shown_activity() for member in self.members))

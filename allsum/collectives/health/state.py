@@ -5,7 +5,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from allsum.collectives.health import diagnosis, history
 from allsum.collectives.health.job import Job
@@ -32,6 +32,8 @@ class State(Policy):
         # During start-up, takes the awaited ranks, and says if they will never come.
         self.guard: Callable[[frozenset[int]], RankError | None] | None = None
         self.count_replays: Callable[[str, int, int | None], int] = lambda operation, nbytes, stream: 0
+        # Under `--trace`, makes a plan's `run` stamp its start and end on the GPU, as a kernel of allsum's does.
+        self.with_stamps: Callable[[Callable[[Any], object]], Callable[[Any], object]] | None = None
         self._outer: State | None = None
         self._site: history.Site | None = None
         self._raised = False
@@ -135,7 +137,7 @@ class State(Policy):
             self._site = noted[3] if noted else call_path.caller()
         error = for_members(self.error, self.members, history.place_of(self._site))
         if not first:
-            error.add_note("This communicator failed earlier. It takes only shrink() and close().")
+            error.add_note("This communicator failed earlier. It takes only shrink(), heal() and close().")
         self.seen |= reaches_user
         self.job.stop_at(self.error)
         while self.before_raising:
