@@ -22,6 +22,12 @@ def plain_surroundings(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def on_a_gpu(plain_surroundings, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "4")
+
+
+@pytest.fixture
 def start():
     """Start `allsum run` in the background, in a process group of its own as a shell would."""
     started = []

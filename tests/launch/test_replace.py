@@ -72,9 +72,8 @@ def test_the_example_ends_with_the_same_bits_after_three_kills():
 
 
 @pytest.mark.gpus(1)
-def test_survivors_keep_their_gpu_memory(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "4")
+@pytest.mark.usefixtures("on_a_gpu")
+def test_survivors_keep_their_gpu_memory():
     faults = """
         kept = allsum.to_device(np.arange(1000), "cuda")
         def fault(step):

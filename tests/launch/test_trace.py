@@ -12,6 +12,7 @@ from allsum.collectives.health.tracing import PROBE_CLOCK, STAMP_CALL
 from allsum.launch import trace_rings
 from allsum.launch.trace_file import TraceFile
 from allsum.runtime.compiler import compile_for_gpu
+from tests.collectives.network.worlds import NCCL_ON_LOOPBACK, require_nccl_for_a_shared_gpu
 from tests.launch.helpers import DEADLINE_SECONDS, allsum_run, marked_pids, output_lines, wait_until, write_script
 
 LATE = """
@@ -57,9 +58,19 @@ def test_the_supervisors_under_mpirun_share_one_file(mpi):
 
 
 @pytest.mark.gpus(1)
-def test_gpu_calls_and_replays_have_the_gpu_s_times(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "4")
+@pytest.mark.usefixtures("on_a_gpu")
+def test_calls_through_nccl_have_the_gpu_s_times():
+    require_nccl_for_a_shared_gpu()
+    script = write_script(LATE.replace(', algorithm="packet"', ""))
+    environment = os.environ | NCCL_ON_LOOPBACK | {"ALLSUM_TRANSPORT": "nccl"}
+    output_lines(allsum_run("-n", 2, "--trace", "trace.json", script, env=environment))
+    early, late = (calls("all_reduce", rank, "GPU")[1] for rank in range(2))
+    assert early["ts"] + 150_000 < late["ts"] < early["ts"] + early["dur"] + 5000
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.usefixtures("on_a_gpu")
+def test_gpu_calls_and_replays_have_the_gpu_s_times():
     body = """
     import cupy
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -140,9 +140,11 @@ def _time_graphs(
     bench_ranks: BenchRanks, counts: Sequence[int], rounds: int, tracing: Mapping[str, str]
 ) -> Iterator[Any]:
     """One communicator's calls are captured as each variant in turn, so all three use the same memory."""
-    comm, stream = _traced_copy(bench_ranks, tracing), import_cupy().cuda.Stream(non_blocking=True)
+    comm, cuda = _traced_copy(bench_ranks, tracing), import_cupy().cuda
+    bench_ranks.barrier()  # streams that are made in a row get hardware queues of their own
+    stream = cuda.Stream(non_blocking=True)
     x, out = _arrays(comm, counts)
-    import_cupy().cuda.Device().synchronize()
+    cuda.Device().synchronize()
     calls = {count: functools.partial(comm.all_reduce, x[:count], out=out[:count], stream=stream) for count in counts}
     graphs: dict[tuple[str, int], Graphs] = {}
 
@@ -168,6 +170,8 @@ def _time_graphs(
                 with ThreadPoolExecutor() as pool:
                     list(pool.map(lambda count: comm.plan("all_reduce", x[:count], out=out[:count]), counts))
             for count, call in calls.items():
+                with stream:
+                    out.fill(0)
                 bench_ranks.barrier()
                 call()
                 _require_sum(comm, out[:count])

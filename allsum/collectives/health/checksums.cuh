@@ -16,47 +16,36 @@ template <class Operand> struct ChecksumCall {
 
 constexpr uint64 kStepOfKeys = 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio
 
-DEVICE uint64 hash_word(uint64 word, uint64 key) {
+// For a word, or several side by side.
+template <class Word> DEVICE Word hash_word(Word word, Word key) {
   word += key;
   word = (word ^ word >> 32) * 0xd6e8feb86659fd93;
   word = (word ^ word >> 32) * 0xd6e8feb86659fd93;
   return word ^ word >> 32;
 }
 
-template <class V> struct Words {
-  static constexpr uint32 kCount = sizeof(V) / sizeof(uint64);
-  uint64 words[kCount];
-
-  // `value` lies this many bytes into its array.
-  DEVICE void add_hashes(V value, uint64 position) {
-    uint64 key = position / sizeof(uint64) * kStepOfKeys;
-    Words each = bit_cast<Words>(value);
-    EACH_ELEMENT for (uint32 i = 0; i < kCount; ++i) words[i] += hash_word(each.words[i], key + i * kStepOfKeys);
-  }
-
-  DEVICE uint64 sum() const {
-    uint64 total = 0;
-    UNROLL for (uint32 i = 0; i < kCount; ++i) total += words[i];
-    return total;
-  }
-};
+// Of what lies this many bytes into its array.
+DEVICE uint64 hash_at(Vector value, uint64 position) {
+  auto [low, high] = bit_cast<PacketHalves>(value);
+  uint64 key = position / sizeof(uint64) * kStepOfKeys;
+  return hash_word(low, key) + hash_word(high, key + kStepOfKeys);
+}
 
 #ifdef __CUDACC__
 
 template <class Call> __global__ __launch_bounds__(kThreads) void checksum(PARAMETERS Call call) {
   constexpr uint32 kLoads = 4, kPassBytes = kThreads * sizeof(Vector), kWindowBytes = kLoads * kPassBytes;
-  Words<Vector> sums = {};
+  uint64 sum = 0;
   ROLLED for (uint64 position = uint64(block()) * kWindowBytes; position < call.bytes; position += uint64(blocks()) * kWindowBytes) {
     auto slice = call.array.slice({0, call.bytes}, {position, kWindowBytes});
     auto at = [](uint32 k) { return k * kPassBytes + thread() * uint32(sizeof(Vector)); };
     Vector values[kLoads];
     UNROLL for (uint32 k = 0; k < kLoads; ++k) values[k] = at(k) < slice.bytes ? slice.template load<Vector>(at(k)) : Vector{};
     UNROLL for (uint32 k = 0; k < kLoads; ++k) {
-      if (at(k) < slice.bytes) sums.add_hashes(values[k], position + at(k));
+      if (at(k) < slice.bytes) sum += hash_at(values[k], position + at(k));
     }
   }
   __shared__ uint64 of_block;
-  uint64 sum = sums.sum();
   UNROLL for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
   if (thread() == 0) of_block = 0;
   sync_block();
@@ -77,19 +66,19 @@ __global__ void deliver_sums(Delivery call) {
 #else
 
 template <class Call> void checksum(Call call) {
-  constexpr uint32 kWindowBytes = 1 << 30, kAheadBytes = 2048;
-  Words<Line> lines = {};
-  Words<Vector> rest = {};
+  using Words = uint64 __attribute__((vector_size(sizeof(Line))));
+  constexpr uint32 kWindowBytes = 1 << 30, kAheadBytes = 2048, kWords = sizeof(Line) / sizeof(uint64);
+  Words sums = {}, keys = Words{0, 1, 2, 3, 4, 5, 6, 7} * kStepOfKeys;
   for (uint64 position = 0; position < call.bytes; position += kWindowBytes) {
     auto slice = call.array.slice({0, call.bytes}, {position, kWindowBytes});
     uint32 at = 0;
-    for (; at + sizeof(Line) <= slice.bytes; at += sizeof(Line)) {
+    for (; at + sizeof(Line) <= slice.bytes; at += sizeof(Line), keys += kWords * kStepOfKeys) {
       if constexpr (slice.kContiguous) __builtin_prefetch(slice.data + at + kAheadBytes);
-      lines.add_hashes(slice.template load<Line>(at), position + at);
+      sums += hash_word(slice.template load<Words>(at), keys);
     }
-    for (; at < slice.bytes; at += sizeof(Vector)) rest.add_hashes(slice.template load<Vector>(at), position + at);
+    for (; at < slice.bytes; at += sizeof(Vector)) *call.sum += hash_at(slice.template load<Vector>(at), position + at);
   }
-  *call.sum += lines.sum() + rest.sum();
+  for (uint32 i = 0; i < kWords; ++i) *call.sum += sums[i];
 }
 
 #endif
