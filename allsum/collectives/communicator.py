@@ -55,7 +55,7 @@ class Communicator(ArrayCalls):
         self._membership, self._state, self._control = membership, membership.state, membership.control
         self._plans, self._run = membership.plans, membership.plans.run
         gpu = None if membership.group.gpu is None else get_gpu(membership.group.gpu)
-        self._check_same, self._replays = CheckSame(self._plans, self._control), gpu and ReplayCounts(gpu)
+        self._check_same, self._replays = CheckSame(self._plans, self._control, gpu), gpu and ReplayCounts(gpu)
         membership.closers.callback(self._check_same.close)
         if self._replays:
             self._state.count_replays = self._replays.add

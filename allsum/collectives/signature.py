@@ -24,6 +24,7 @@ OPERATIONS = {
     "all_to_all with counts": ("split_axis", "concat_axis"),
     "message": (),
     "all_reduce_rms_norm": ("eps", "weight"),
+    "check_same": (),
 }
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
@@ -140,6 +141,8 @@ class Signature(NamedTuple):
         return text if self.checksum is None else f"{text} with checksum {self.checksum:x}"
 
     def __str__(self) -> str:
+        if self.operation == "check_same":  # its arrays are not the user's
+            return self.operation + IN_HANDLER * self.in_handler
         parts = [f"{self.operation} {self.op}" if self.op else self.operation, self.data]
         if self.root != NO_ROOT:
             parts.append(f"root {self.root}")

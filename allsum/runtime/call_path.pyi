@@ -89,7 +89,7 @@ class Operation:
         """Returns the output, or a tuple of several."""
 
 class Calls:
-    """A subclass has `admit(collective)`, `check()`, `refuse_nested()` and `count_replays(name, bytes, stream)`."""
+    """A subclass has `admit(collective)`, `check()`, `refuse_nested()` and `count_replays` (`ReplayCounts.add`)."""
 
     def enter(self, transport: str, description: object, collective: bool, nbytes: int = 0, /) -> int:
         """Note a call, and return its serial."""

@@ -3,7 +3,7 @@ import pytest
 
 import allsum
 from allsum.collectives.algorithms.device.operands import OperandType
-from allsum.collectives.health.checksums import DELIVER, checksum_source, host_checksum
+from allsum.collectives.health.checksums import CLOSE_SUM, checksum_source, host_checksum
 from allsum.collectives.health.replay_counts import COUNT_REPLAY
 from allsum.runtime.arrays import view
 from allsum.runtime.compiler import compile_for_gpu
@@ -73,6 +73,21 @@ def test_shapes_dtypes_keys_and_numbers_are_compared_too(cpu_world):
         assert two.ranks == [0, 2]
 
 
+def test_arrays_that_trade_places_differ_and_another_call_does_not_pass_for_it(cpu_world):
+    def rank_main(comm):
+        pair = [np.zeros(4), np.ones(4)]
+        swapped = failure_of(comm, lambda: comm.check_same(pair[:: 1 - 2 * comm.rank]))
+        calls = [
+            lambda: comm.check_same(pair),
+            lambda: comm.all_reduce(np.zeros(2, "uint64"), "max", algorithm="packet"),
+        ]
+        return swapped, failure_of(comm, calls[comm.rank])
+
+    for swapped, other in cpu_world.run(rank_main, 2):
+        assert headline(swapped) == "x[0] differs on rank 1"
+        assert "rank 0: check_same\n  rank 1: all_reduce max" in str(other)
+
+
 def test_bad_arguments_are_refused_before_any_rank_is_involved():
     with allsum.init(device="cpu") as comm:
         with pytest.raises(TypeError, match=r"x\[1\]"):
@@ -107,5 +122,5 @@ def test_a_capture_is_refused(gpu_world):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
 def test_the_kernels_build_without_spills(arch):
-    for source in (checksum_source(OperandType(16, 0)), checksum_source(OperandType(4, 0)), DELIVER, COUNT_REPLAY):
+    for source in (checksum_source(OperandType(16, 0)), checksum_source(OperandType(4, 0)), CLOSE_SUM, COUNT_REPLAY):
         assert compile_for_gpu(source, arch).spilled_bytes == 0

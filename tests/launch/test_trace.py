@@ -42,7 +42,7 @@ def assert_rank_1_is_late(track, transport):
     assert early["args"]["source"].endswith(f"script.py:{line}")
     assert early["args"]["waiting_us"] > 150_000 > max(early["args"]["moving_us"], late["dur"])
     assert early["ts"] + 150_000 < late["ts"] < early["ts"] + early["dur"] + 5000  # one clock
-    assert calls("waiting for rank 1", 0, track)[-1]["ts"] == early["ts"]
+    assert early["ts"] in [each["ts"] for each in calls("waiting for rank 1", 0, track)]
 
 
 def test_a_late_rank_shows_on_one_clock():

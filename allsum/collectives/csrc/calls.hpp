@@ -148,10 +148,10 @@ class Calls : public Object<Calls> {
   bool is_counting() const { return is_counting_; }
   Ref stop_counting(Arguments) { return is_counting_ = false, Py_None; }
 
-  // The word that a captured call's kernel adds to. A call with no kernel of allsum's passes its stream instead.
-  uint64* count_replays(const Summary& summary, PyObject* stream) {
+  // The word that a captured call's kernel is to add to, or null.
+  uint64* count_replays(const Summary& summary, PyObject* stream, bool has_kernel) {
     if (!is_counting_) return nullptr;
-    return to_pointer<uint64>(call_method(self(), NAME("count_replays"), summary.operation, number(summary.bytes), stream));
+    return to_pointer<uint64>(call_method(self(), NAME("count_replays"), summary.operation, number(summary.bytes), stream, boolean(has_kernel)));
   }
 
   Ref python_enter(Arguments arguments) {

@@ -162,7 +162,7 @@ class Invocation {
       if (plan.description) {
         Summary summary = {plan.operation, plan.algorithm, calls_.is_counting() ? input_bytes(plan) : 0, capturing};
         serial = calls_.enter(plan.transport, description, signature_.value_or(Signature{}), plan.collective, summary);
-        if (capturing) replays = calls_.count_replays(summary, plan.kernel ? Ref(Py_None) : handle);
+        if (capturing) replays = calls_.count_replays(summary, handle, plan.kernel.has_value());
       }
       for (const Kernel& kernel : plan.earlier_kernels) launch(kernel, serial, handle, capturing);
       plan.kernel ? launch(*plan.kernel, serial, handle, capturing, replays) : void(call(plan.run, handle));

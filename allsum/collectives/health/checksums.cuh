@@ -1,7 +1,7 @@
 // A checksum of an array's bytes in logical order, which is the same for every layout, device and number of blocks.
 //
 // It is the sum of a hash of each 8-byte word with its position. The hash is one-to-one, so a change within one word
-// always shows. Sums can be taken in any order.
+// always shows. Sums can be taken in any order, and those of arrays with different salts can be added.
 #pragma once
 
 #include "collectives/algorithms/device/operands.cuh"
@@ -10,7 +10,7 @@ namespace allsum::collectives {
 
 template <class Operand> struct ChecksumCall {
   uint64* sum;  // is added to
-  uint64 bytes;
+  uint64 salt, bytes;
   Operand array;
 };
 
@@ -25,9 +25,9 @@ template <class Word> DEVICE Word hash_word(Word word, Word key) {
 }
 
 // Of what lies this many bytes into its array.
-DEVICE uint64 hash_at(Vector value, uint64 position) {
+DEVICE uint64 hash_at(Vector value, uint64 position, uint64 salt) {
   auto [low, high] = bit_cast<PacketHalves>(value);
-  uint64 key = position / sizeof(uint64) * kStepOfKeys;
+  uint64 key = salt + position / sizeof(uint64) * kStepOfKeys;
   return hash_word(low, key) + hash_word(high, key + kStepOfKeys);
 }
 
@@ -42,7 +42,7 @@ template <class Call> __global__ __launch_bounds__(kThreads) void checksum(PARAM
     Vector values[kLoads];
     UNROLL for (uint32 k = 0; k < kLoads; ++k) values[k] = at(k) < slice.bytes ? slice.template load<Vector>(at(k)) : Vector{};
     UNROLL for (uint32 k = 0; k < kLoads; ++k) {
-      if (at(k) < slice.bytes) sum += hash_at(values[k], position + at(k));
+      if (at(k) < slice.bytes) sum += hash_at(values[k], position + at(k), call.salt);
     }
   }
   __shared__ uint64 of_block;
@@ -54,13 +54,14 @@ template <class Call> __global__ __launch_bounds__(kThreads) void checksum(PARAM
   if (thread() == 0) atomicAdd(call.sum, of_block);
 }
 
-struct Delivery {
-  uint64 *sums, *on_host, count;
+struct ClosingCall {
+  uint64 *sum, *words, addend;
 };
 
-// It leaves the sums at zero for the next call.
-__global__ void deliver_sums(Delivery call) {
-  for (uint32 i = thread(); i < call.count; i += blockDim.x) call.on_host[i] = call.sums[i], call.sums[i] = 0;
+// The greatest of all ranks' first words, and of their second, are again complements only if all sums are equal.
+__global__ void close_sum(ClosingCall call) {
+  uint64 total = *call.sum + call.addend;
+  call.words[0] = total, call.words[1] = ~total, *call.sum = 0;
 }
 
 #else
@@ -68,7 +69,7 @@ __global__ void deliver_sums(Delivery call) {
 template <class Call> void checksum(Call call) {
   using Words = uint64 __attribute__((vector_size(sizeof(Line))));
   constexpr uint32 kWindowBytes = 1 << 30, kAheadBytes = 2048, kWords = sizeof(Line) / sizeof(uint64);
-  Words sums = {}, keys = Words{0, 1, 2, 3, 4, 5, 6, 7} * kStepOfKeys;
+  Words sums = {}, keys = Words{0, 1, 2, 3, 4, 5, 6, 7} * kStepOfKeys + call.salt;
   for (uint64 position = 0; position < call.bytes; position += kWindowBytes) {
     auto slice = call.array.slice({0, call.bytes}, {position, kWindowBytes});
     uint32 at = 0;
@@ -76,7 +77,7 @@ template <class Call> void checksum(Call call) {
       if constexpr (slice.kContiguous) __builtin_prefetch(slice.data + at + kAheadBytes);
       sums += hash_word(slice.template load<Words>(at), keys);
     }
-    for (; at < slice.bytes; at += sizeof(Vector)) *call.sum += hash_at(slice.template load<Vector>(at), position + at);
+    for (; at < slice.bytes; at += sizeof(Vector)) *call.sum += hash_at(slice.template load<Vector>(at), position + at, call.salt);
   }
   for (uint32 i = 0; i < kWords; ++i) *call.sum += sums[i];
 }

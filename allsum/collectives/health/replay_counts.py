@@ -15,6 +15,8 @@ from allsum.runtime.ordering import beside_captures, capture_id
 
 COUNT_REPLAY = KernelSource("collectives/health/stamps.cuh", "allsum::collectives::count_replay")
 
+_MOST_GRAPHS = 1 << 14  # nothing tells when a graph has gone, so later ones share words
+
 
 @functools.cache
 def _counter(gpu: Gpu) -> Launch:
@@ -23,7 +25,7 @@ def _counter(gpu: Gpu) -> Launch:
 
 
 class ReplayCounts:
-    """allsum's own kernels add to a word for their operation and size. Other calls share one for their graph."""
+    """The first call in each graph adds to a word, which stands for all of that graph's calls."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -32,9 +34,11 @@ class ReplayCounts:
         self._calls: list[collections.Counter[tuple[str, int]]] = []  # that one count of each word stands for
         self._final: list[Total] = []
 
-    def add(self, operation: str, nbytes: int, stream: int | None) -> int:
-        """A call is being captured. Returns the address of its word."""
-        key = (operation, nbytes) if stream is None else capture_id(stream)
+    def add(self, operation: str, nbytes: int, stream: int, has_kernel: bool) -> int:
+        """A call is being captured. Returns the address of the word that its kernel is to add to, or 0."""
+        key: Hashable = capture_id(stream)
+        if counts_itself := len(self._calls) >= _MOST_GRAPHS and key not in self._indices:
+            key = operation, nbytes
         if is_new := key not in self._indices:
             if len(self._calls) == len(self._blocks) * WORDS:
                 self._blocks.append(GpuWords(self._gpu))
@@ -42,8 +46,10 @@ class ReplayCounts:
             self._calls.append(collections.Counter())
         block, word = divmod(index := self._indices[key], WORDS)
         address = self._blocks[block].address + word * WORD_BYTES
-        self._calls[index][operation, nbytes] += is_new or stream is not None
-        if is_new and stream is not None:
+        self._calls[index][operation, nbytes] += is_new or not counts_itself
+        if not (is_new or counts_itself):
+            return 0
+        if not has_kernel:
             _counter(self._gpu)(stream, address)
         return address
 

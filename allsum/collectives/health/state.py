@@ -31,7 +31,7 @@ class State(Policy):
         self.before_raising: list[Callable[[], None]] = []  # each runs once, when the caller first sees it
         # During start-up, takes the awaited ranks, and says if they will never come.
         self.guard: Callable[[frozenset[int]], RankError | None] | None = None
-        self.count_replays: Callable[[str, int, int | None], int] = lambda operation, nbytes, stream: 0
+        self.count_replays: Callable[[str, int, int, bool], int] = lambda *_: 0
         # Under `--trace`, makes a plan's `run` stamp its start and end on the GPU, as a kernel of allsum's does.
         self.with_stamps: Callable[[Callable[[Any], object]], Callable[[Any], object]] | None = None
         self._outer: State | None = None

@@ -1,22 +1,31 @@
-"""`check_same`: ranks trade a digest of their arrays' checksums, and the checksums only if the digests differ."""
+"""`check_same`: an all-reduce of each rank's sum of checksums follows their kernels, so the host waits only once.
 
-import collections
-import contextlib
+Only if the sums differ do the ranks trade each array's own.
+"""
+
+import ctypes
+import dataclasses
+import functools
 import hashlib
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from allsum.collectives.control import plain_data
 from allsum.collectives.control.base import Control
 from allsum.collectives.health import history
-from allsum.collectives.health.checksums import GpuChecksums, host_checksum
+from allsum.collectives.health.checksums import GpuSum, HostSum
 from allsum.collectives.health.wording import for_members, minority, name_ranks, tabulate
+from allsum.collectives.ops.basic import Collective
 from allsum.collectives.plan import PlanCache
+from allsum.collectives.requests import PATTERNS
 from allsum.errors import AllsumError, MismatchError, RankError
 from allsum.runtime import call_path
-from allsum.runtime.arrays import View, view
-from allsum.runtime.devices import get_gpu
+from allsum.runtime.arrays import view
+from allsum.runtime.devices import Gpu
+from allsum.runtime.dtypes import NUMBERS
+from allsum.runtime.layout import Layout
+from allsum.runtime.libraries import NUMPY
 from allsum.runtime.streams import Stream, is_capturing, stream_handle
 
 _CALL = "check_same"
@@ -26,54 +35,87 @@ _DEEPEST = 32  # containers in containers
 _Parts = tuple[tuple[str, str], ...]  # the name of each, and what this rank holds there
 
 
+class _Operand(NamedTuple):
+    pointer: int
+    layout: Layout
+    salt: int
+    stream: int | None  # None on the host
+
+
 class CheckSame:
-    def __init__(self, plans: PlanCache, control: Control) -> None:
-        self._plans, self._control, self._state = plans, control, control.state
-        self._on_gpu: GpuChecksums | None = None
+    def __init__(self, plans: PlanCache, control: Control, gpu: Gpu | None) -> None:
+        self._plans, self._control, self._state, self._gpu = plans, control, control.state, gpu
+        self._prepared: tuple[HostSum, call_path.FixedPlan] | None = None
 
     def __call__(self, x: Any, stream: Stream) -> None:
         state, parts = self._state, dict(_parts_of(x, "x"))  # which keeps their memory alive
-        texts = {name: repr(part) for name, part in parts.items() if _is_plain(part)}
-        views = {name: view(part, name) for name, part in parts.items() if name not in texts}
-        by_stream = self._by_stream(views, stream)
+        arrays = {name: self._operand(part, name, stream) for name, part in parts.items() if not _is_plain(part)}
         with state.turn():
-            state.enter(self._control.transport, _CALL, True, sum(layout.nbytes for _, layout in views.values()))
+            state.check()
+            total, all_reduce = self._prepared = self._prepared or self._prepare()
+            state.enter(self._control.transport, _CALL, True, sum(each.layout.nbytes for each in arrays.values()))
             try:
-                for name, checksum in self._checksums(by_stream):
-                    layout = views[name][1]
-                    texts[name] = f"{layout.shape} × {layout.dtype}, checksum {checksum:016x}"
+                for operand in arrays.values():
+                    total.add(*operand)
+                texts = {name: _text(part, arrays.get(name)) for name, part in parts.items()}
+                total.close_sum(_hash(repr(sorted(texts.items()))))
             except BaseException as error:
                 state.interrupted(error)
-            own = sorted(texts.items())
-            digest = hashlib.blake2b(repr(own).encode(), digest_size=16).digest()
-            if all(message.payload == digest for message in self._control.exchange(_CALL, digest)):
+            state.continue_call()
+        all_reduce.run(total.stream)
+        with state.turn():
+            if self._gpu:
+                self._plans.transport_for(self._layout(), "x").synchronize()
+            state.check()
+            if total.result[0] + total.result[1] == 2**64 - 1:
                 return
-            payloads = [message.payload for message in self._control.exchange(_CALL, plain_data.encode(own))]
-            difference = _difference(state.members, self._control.read(payloads, _Parts), list(parts))
+            difference = _difference(state.members, self._trade(total, arrays, texts), list(parts))
         raise for_members(difference, state.members, history.place_of(call_path.caller()))
 
     def close(self) -> None:
-        if self._on_gpu:
-            with contextlib.suppress(AllsumError):  # a broken context has reported itself already
-                self._on_gpu.close()
+        if prepared := self._prepared:
+            self._prepared = None
+            prepared[0].close()
 
-    def _by_stream(self, views: Mapping[str, View], stream: Stream) -> dict[int | None, dict[str, View]]:
-        """Host arrays have none. Libraries differ in their current ones."""
-        groups = collections.defaultdict[int | None, dict[str, View]](dict)
-        for name, (pointer, layout) in views.items():
-            self._plans.transport_for(layout, name)
-            groups[None if layout.gpu is None else stream_handle(stream, layout)][name] = pointer, layout
-        if any(handle is not None and is_capturing(handle) for handle in groups):
+    def _operand(self, part: Any, name: str, stream: Stream) -> _Operand:
+        pointer, layout = view(part, name)
+        self._plans.transport_for(layout, name)
+        handle = None if layout.gpu is None else stream_handle(stream, layout)
+        if handle is not None and is_capturing(handle):
             raise AllsumError("check_same waits for its result, so it cannot be captured in a CUDA graph")
-        return groups
+        return _Operand(pointer, layout, _salt(name), handle)
 
-    def _checksums(self, by_stream: Mapping[int | None, Mapping[str, View]]) -> Iterator[tuple[str, int]]:
-        for stream, views in by_stream.items():
-            if stream is None:
-                yield from ((name, host_checksum(*each)) for name, each in views.items())
-                continue
-            self._on_gpu = self._on_gpu or GpuChecksums(get_gpu(next(iter(views.values()))[1].gpu))
-            yield from zip(views, self._on_gpu.of(list(views.values()), stream), strict=True)
+    def _layout(self) -> Layout:
+        return Layout((2,), (8,), NUMBERS["uint64"], self._gpu.index if self._gpu else None, NUMPY)
+
+    def _prepare(self) -> tuple[HostSum, call_path.FixedPlan]:
+        total, layout = GpuSum(self._gpu) if self._gpu else HostSum(), self._layout()
+        request = Collective(self._plans.world, PATTERNS["all_reduce"], "packet", "max").request(layout)
+        request = dataclasses.replace(request, signature=request.signature._replace(operation=_CALL))
+        x, out = (total.total_at, layout), (ctypes.addressof(total.result), layout)
+        plan = self._plans.transport_for(layout, "x").collective(request, x, out, False, (0, 1))
+        return total, call_path.FixedPlan(self._state, dataclasses.replace(plan, description=_CALL, any_length=None))
+
+    def _trade(self, total: HostSum, arrays: Mapping[str, _Operand], texts: dict[str, str]) -> list[_Parts]:
+        try:
+            for name, operand in arrays.items():
+                total.add(*operand)
+                texts[name] += f", checksum {total.take():016x}"
+        except BaseException as error:
+            self._state.interrupted(error)
+        messages = self._control.exchange(_CALL, plain_data.encode(list(texts.items())))
+        return self._control.read([message.payload for message in messages], _Parts)
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest())
+
+
+_salt = functools.lru_cache(1 << 14)(_hash)
+
+
+def _text(part: Any, array: _Operand | None) -> str:
+    return f"{array.layout.shape} × {array.layout.dtype}" if array else repr(part)
 
 
 def _is_plain(part: Any) -> bool:
@@ -98,6 +140,8 @@ def _difference(members: Sequence[int], everyones: Sequence[_Parts], order: Sequ
     names = dict.fromkeys([*order, *(name for parts in held.values() for name in parts)])
     tables = {name: {rank: parts.get(name, "nothing") for rank, parts in held.items()} for name in names}
     odd = {name: ranks for name, table in tables.items() if (ranks := minority(table))}
+    if not odd:
+        return MismatchError("x differed between ranks, and has changed since. Nothing may write it during check_same")
     first, *others = odd
     lines = [f"{first} differs on {name_ranks(odd[first])}", tabulate(tables[first])]
     lines += (f"{name} differs on {name_ranks(odd[name])}" for name in others[:_MOST_NAMED])
