@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, TypeVar
@@ -109,13 +110,15 @@ class _StreamRanks:
             for out in self._outputs:
                 out[:count].fill(0)
             import_cupy().cuda.Device().synchronize()
-            # In allsum's first calls the ranks agree and capture, so each needs a thread.
+            # In allsum's first calls the ranks connect and capture, so each needs a thread.
             for _ in range(2 + EAGER_CALLS):
-                (_in_threads if calls is ours else _in_one_group)(calls)
+                _in_one_group(nccl.group, calls) if calls is direct else _in_threads(calls)
                 wait_for(self.streams)
             if not all((out[:count] == size * (size + 1) // 2).all() for out in self._outputs):
                 raise AllsumError(f"the sum of {4 * count} bytes is wrong with {way}")
-        return {way: partial(_in_one_group, calls) for way, calls in ways.items()}
+        return {
+            way: partial(_in_one_group, nccl.group if calls is direct else group, calls) for way, calls in ways.items()
+        }
 
     def close(self) -> None:
         _in_threads([comm.close for comm in self._comms])
@@ -130,8 +133,8 @@ def _in_threads(calls: Sequence[Callable[[], Result]]) -> list[Result]:
         return list(pool.map(on_gpu, calls))
 
 
-def _in_one_group(calls: Sequence[Call]) -> None:
-    with group():
+def _in_one_group(grouping: Callable[[], AbstractContextManager[None]], calls: Sequence[Call]) -> None:
+    with grouping():
         for call in calls:
             call()
 

@@ -16,6 +16,7 @@ from allsum.collectives.health.wording import damaged, mismatch
 from allsum.collectives.network.actions import Action, Hop, Tally, Vote, Wait
 from allsum.collectives.network.claims import BALLOT, Claim, difference
 from allsum.collectives.network.engines.base import Buffer, EngineGroup, EngineTransfer, Pending, Tag
+from allsum.collectives.network.ledger import Ledger
 from allsum.collectives.network.opening import Opening
 from allsum.collectives.network.recorder import EngineRecorder
 from allsum.errors import RankError, RankLostError
@@ -36,12 +37,12 @@ class NetworkControl(Control):
     def __init__(self, name: str, state: State, group: EngineGroup, has_gpu: bool) -> None:
         super().__init__(name, state)
         self.group, self.has_gpu = group, has_gpu
-        self.unchecked_digest = 0  # of the calls that started with no opening. Each ballot holds it
+        self.ledger = Ledger(self.rank)
         self._pending: list[Pending] = []  # for the next `Wait`
         self._claim, self._has_payload = Claim(""), False  # of the call that is being opened
         self._openings = Openings(state)
         self.arrange(block_size=1)
-        state.connect(EngineRecorder(group, state.members))
+        state.connect(EngineRecorder(group, state.members, self.ledger))
 
     def arrange(self, block_size: int) -> None:
         """All ranks call this at the same point, once they know how they lie on machines."""
@@ -65,9 +66,10 @@ class NetworkControl(Control):
         def cast(_: None) -> None:
             self._claim = claim.in_handler() if state.in_handler() else claim
             digest, balance = summary if self._claim is claim else self._claim.summary(self.rank)
-            position = state.count() % 2**32 << 32 | self.unchecked_digest
             message.fill(0)
-            BALLOT.pack_into(message.data, 0, digest, position, balance, False, has_payload, self._openings.start())
+            BALLOT.pack_into(
+                message.data, 0, digest, state.count(), balance, False, has_payload, self._openings.start()
+            )
 
         return cast
 
@@ -189,10 +191,10 @@ class NetworkControl(Control):
 
     def _explain(self) -> RankError:
         """All ranks have found that their ballots differ."""
-        state, own = self.state, plain_data.encode((self._claim, (self.state.count(), self.unchecked_digest)))
-        claims, positions = zip(*self.read(self._gathered(own), tuple[Claim, tuple[int, int]]), strict=True)
+        state, own = self.state, plain_data.encode((self._claim, self.state.count()))
+        claims, positions = zip(*self.read(self._gathered(own), tuple[Claim, int]), strict=True)
         if len(set(positions)) > 1:
-            texts = [f"{count - 1} calls, the native ones with checksum {digest:08x}" for count, digest in positions]
+            texts = [f"{count - 1} calls" for count in positions]
             return mismatch(dict(zip(state.members, texts, strict=True)), f"the calls before this {self._claim.call}")
         where = f"call {state.count()}"
         return difference(state.members, claims, where) or RankLostError(f"a message of {where} arrived damaged")

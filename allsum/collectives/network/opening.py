@@ -32,7 +32,7 @@ from allsum.runtime.dtypes import UINT8
 BALLOT_BYTES = 64
 
 # More room spares more calls the hops of a large one. An engine that needs exact lengths sends all of it every time.
-_ROOM_BYTES, _EXACT_ROOM_BYTES = 32 << 10, 4 << 10
+_ROOM_BYTES, EXACT_ROOM_BYTES = 32 << 10, 4 << 10
 _MOST_RANKS_IN_ONE_HOP = 8  # beyond this, a machine's ranks meet first
 _OVERLAY = Arithmetic(UINT8, "bor")  # merges pieces, where all other ranks have zeros
 
@@ -61,7 +61,7 @@ class Opening:
     def __init__(self, size: int, rank: int, block_size: int, exact_lengths: bool) -> None:
         """With `exact_lengths`, a message is as long as its receive."""
         self._size, self._rank, self._exact_lengths = size, rank, exact_lengths
-        self._room_bytes = _EXACT_ROOM_BYTES if exact_lengths else _ROOM_BYTES
+        self._room_bytes = EXACT_ROOM_BYTES if exact_lengths else _ROOM_BYTES
         self._stride = BALLOT_BYTES + self._room_bytes
         first = self.first_width = min(block_size, RADIX) if size > _MOST_RANKS_IN_ONE_HOP else 1
         edges = sorted({1, *(first * width for width in widths(-(-size // first)))})

@@ -22,7 +22,9 @@ MARK_REPLAY = KernelSource("collectives/network/progress.cuh", "allsum::mark_rep
 class Progress:
     def __init__(self, state: State, gpu: Gpu) -> None:
         self._state = state
-        self.calls = self._calls_seen = 0
+        self.calls = self._calls_seen = self._finished = 0
+        self._needed_at: dict[int, int] = {}  # the latest call with a message to or from each peer
+        self._latest_collective = 0
         self.awaited: frozenset[int] = frozenset()  # by the latest work
         self._awaited_by_graphs: frozenset[int] = frozenset()
         self.has_captured = False
@@ -34,27 +36,44 @@ class Progress:
         self._launch_mark = Launch(load_kernel(MARK_REPLAY, gpu), "PQ", 1, 1)
         self.order = StreamOrder(gpu, self._begin_graph)
 
-    def run(self, stream: int, enqueue: Callable[[int], object], peers: frozenset[int]) -> None:
-        """Enqueue a call that needs `peers`, behind all earlier ones."""
-        self.awaited = peers
-        self.calls += 1
-        if is_capturing(stream):
-            self._awaited_by_graphs |= peers
-        else:
-            self._mark.value = self._serial = 0
+    def run(self, stream: int, enqueue: Callable[[int], object], peers: frozenset[int] | None) -> None:
+        """Enqueue a call behind all earlier ones. `peers` are those of a point-to-point call."""
         try:
             self._is_enqueuing = True
+            self.calls += 1
+            if peers is None:
+                self.awaited, self._latest_collective = self._state.peers, self.calls
+            else:
+                self.awaited = peers
+                self._needed_at |= dict.fromkeys(peers, self.calls)
+            if is_capturing(stream):
+                self._awaited_by_graphs |= self.awaited
+            else:
+                self._mark.value = self._serial = 0
             self.order.run(stream, enqueue)
         finally:
             self._is_enqueuing = False
+
+    def wait(self) -> None:
+        enqueued = self.calls - self._is_enqueuing
+        self.order.wait()
+        self._finished = enqueued
+
+    def unfinished(self) -> tuple[set[int], bool]:
+        """Of the calls that may yet be under way: the peers of their messages, and whether any is a collective."""
+        partners = {peer for peer, call in self._needed_at.copy().items() if call > self._finished}
+        return partners, self._latest_collective > self._finished
 
     def find_stall(self) -> Wait | None:
         """Runs on the watchdog's thread."""
         if mark := self._mark.value:
             self._mark.value, self._serial = 0, mark
             self.awaited |= self._awaited_by_graphs
-        if mark or self.calls != self._calls_seen or not (self._is_enqueuing or self.order.is_pending()):
-            self._calls_seen, self._stalled = self.calls, Stopwatch()
+        calls = self.calls
+        if is_idle := not (self._is_enqueuing or self.order.is_pending()):
+            self._finished = calls
+        if mark or is_idle or calls != self._calls_seen:
+            self._calls_seen, self._stalled = calls, Stopwatch()
             return None
         return Wait(self.awaited, self._stalled.read(), serial=self._serial)
 

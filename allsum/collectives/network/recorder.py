@@ -14,6 +14,7 @@ from allsum.collectives.control import plain_data
 from allsum.collectives.health.recorder import Recorder, Report
 from allsum.collectives.health.wording import damaged
 from allsum.collectives.network.engines.base import EngineGroup
+from allsum.collectives.network.ledger import Counts, Ledger
 from allsum.errors import RankError
 
 _ANSWER_SECONDS = 1.0  # a rank that takes longer is frozen, cut off, or holds the GIL
@@ -28,14 +29,15 @@ class _Notice(NamedTuple):
     error: RankError | None = None
     dead: frozenset[int] = frozenset()  # ranks of the engine, known to the sender of the error
     silences: int = 0  # how many the asker has had. The answer repeats it
+    messages: Mapping[int, Counts] = {}  # with a report
 
 
 class EngineRecorder(Recorder):
     can_be_cut, lag_seconds, tick_seconds = True, 0.4, 0.05
 
-    def __init__(self, group: EngineGroup, members: Sequence[int]) -> None:
+    def __init__(self, group: EngineGroup, members: Sequence[int], ledger: Ledger) -> None:
         """`members` are the job's ranks, in the group's order."""
-        self._group, self._engine, self._members = group, group.engine, members
+        self._group, self._engine, self._members, self._ledger = group, group.engine, members, ledger
         self._reports: dict[int, Report] = {}
         self._asked_at: dict[int, float] = {}  # of the ranks that have yet to answer
         self._gone: dict[int, bool] = {}
@@ -50,7 +52,7 @@ class EngineRecorder(Recorder):
         dead = group.among(engine.dead)  # first, since the last notices of a rank precede its hanging up
         for peer, content in group.notices():
             try:
-                report, error, others_dead, silences = plain_data.decode(content, _Notice)
+                report, error, others_dead, silences, messages = plain_data.decode(content, _Notice)
             except plain_data.DamagedMessage as fault:
                 self.first_error(damaged(self._members[peer], self._members[group.rank], fault))
                 continue
@@ -59,6 +61,7 @@ class EngineRecorder(Recorder):
                 engine.dead |= others_dead - {engine.rank}
             elif report:
                 self._reports[peer] = dataclasses.replace(report, posted_at=time.monotonic())
+                self._ledger.hear(peer, messages)
                 self._asked_at.pop(peer, None)
                 if silences == self._silences:
                     self._unconfirmed.discard(peer)
@@ -69,10 +72,10 @@ class EngineRecorder(Recorder):
         self._gone = dict.fromkeys(dead, True) | self._gone
         engine.silent |= {group.ranks[rank] for rank in self._asked_at if self.is_silent(rank)}
         for silences, peers in askers.items():
-            self._notify(peers, _Notice(own(), silences=silences))
+            self._notify(peers, _Notice(own(), silences=silences, messages=self._ledger.own.copy()))
 
     def publish(self, report: Report) -> None:
-        self._notify(self._group.peers - self._gone.keys(), _Notice(report))
+        self._notify(self._group.peers - self._gone.keys(), _Notice(report, messages=self._ledger.own.copy()))
 
     def ask(self, ranks: Collection[int], at_once: bool = False) -> None:
         # Gloo may find that a rank has died only when it sends to it, so every rank also looks after the next.

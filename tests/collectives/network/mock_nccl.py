@@ -7,6 +7,7 @@ status is success again. Kernels run in their CPU form.
 import collections
 import ctypes
 import functools
+import itertools
 import queue
 import threading
 import types
@@ -15,7 +16,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 
 from allsum.collectives.memory.host import HostMemory
-from allsum.collectives.network import gate, host, progress
+from allsum.collectives.network import gate, host, progress, replays
 from allsum.collectives.network import nccl as transport
 from allsum.collectives.network.schedule import Inside, Windows
 from allsum.errors import AllsumError
@@ -58,7 +59,7 @@ class MockNccl:
     def init_rank(self, identity, size, rank, blocking):
         assert not blocking
         with self._lock:
-            self.ranks.append(types.SimpleNamespace(identity=identity, size=size, rank=rank, status=0))
+            self.ranks.append(types.SimpleNamespace(identity=identity, size=size, rank=rank, status=0, calls=0))
             handle = len(self.ranks) - 1
         self._start(handle, lambda: self._everyones(0, 0, nccl.DATA_TYPES["uint8"], handle))
         return handle
@@ -75,10 +76,13 @@ class MockNccl:
                 place.status = status
 
         place = self.ranks[handle]
+        place.calls += 1
         assert handle not in self.ended, "the communicator has been freed"
         assert place.status != nccl.IN_PROGRESS, "the previous call is still in progress"
         if place.status:
             raise AllsumError(f"NCCL has failed with status {place.status}")
+        if _capture.graph is not None:
+            return _capture.graph.append(work)
         place.status, place.thread = nccl.IN_PROGRESS, threading.Thread(target=run, daemon=True)
         place.thread.start()
         return nccl.IN_PROGRESS
@@ -159,8 +163,22 @@ class MockNccl:
         self.ended[handle] = "destroy"
 
 
+class Graph(list):
+    """Captured kernels and calls of NCCL's."""
+
+    _ids = itertools.count()
+
+    def __init__(self):
+        self.id = next(self._ids)
+
+    def launch(self):
+        for work in self:
+            with suppress(AllsumError):  # NCCL was aborted
+                work()
+
+
 class _Capture(threading.local):
-    is_on = False
+    graph = None
 
 
 _capture = _Capture()
@@ -169,22 +187,34 @@ _capture = _Capture()
 @contextmanager
 def capturing():
     """This thread's calls go into a graph."""
-    _capture.is_on = True
-    yield
-    _capture.is_on = False
+    _capture.graph = Graph()
+    yield _capture.graph
+    _capture.graph = None
+
+
+def _is_capturing(stream):
+    return _capture.graph is not None
+
+
+def _capturable(make_step):
+    def make(*arguments):
+        step = make_step(*arguments)
+        return lambda stream: _capture.graph.append(lambda: step(None)) if _is_capturing(stream) else step(None)
+
+    return make
 
 
 class MockOrder:
-    """Eager work is done at once. Captured `work` is kept, and a test says when its replays begin and end."""
+    """Eager work is done at once. For a replay that stalls, a test says when it begins and ends."""
 
     def __init__(self, gpu, prologue):
         self._prologue, self.pending = prologue, False
 
     def run(self, stream, launch):
-        if not _capture.is_on:
-            return launch(stream)
-        self._graph, self.work = [], launch
-        self._prologue(self._graph)
+        if _is_capturing(stream):
+            self._graph = []
+            self._prologue(self._graph)
+        launch(stream)
 
     def begin_replay(self):
         self.pending = True
@@ -236,11 +266,15 @@ class _Streams:
 
     def capture(self, enqueue):
         self.fragments += 1
-        return enqueue
+        with capturing() as fragment:
+            enqueue(0)
+        return lambda stream: _capture.graph.extend(fragment)
 
     def record(self, enqueue):
         self.graphs += 1
-        return enqueue
+        with capturing() as graph:
+            enqueue(0)
+        return lambda stream: graph.launch()
 
     def close(self):
         pass
@@ -257,16 +291,18 @@ def install(patch):
     patch.setattr(transport, "call", lambda *_: None)
     patch.setattr(nccl, "describe_status", lambda status: f"status {status}")
     patch.setattr(progress, "StreamOrder", MockOrder)
-    patch.setattr(progress, "is_capturing", lambda stream: _capture.is_on)
+    for module in (progress, replays, transport):
+        patch.setattr(module, "is_capturing", _is_capturing)
+    patch.setattr(transport, "capture_id", lambda stream: _capture.graph.id)
     patch.setattr(progress, "pinned_page", _page)
     patch.setattr(progress, "load_kernel", lambda *_: None)
     patch.setattr(progress, "Launch", lambda *_: _capture_mark)
     patch.setattr(transport, "GpuMemory", _Memory)
-    patch.setattr(transport, "is_capturing", lambda stream: _capture.is_on)
     patch.setattr(transport, "Streams", _Streams)
     patch.setattr(gate, "pinned_page", _page)
     patch.setattr(transport, "WINDOWS", Windows(128 << 10, 1 << 20, 8 << 10))
-    patch.setattr(transport.NcclTransport, "_kernel", host.HostTransport._kernel)
+    patch.setattr(transport.NcclTransport, "_kernel", _capturable(host.HostTransport._kernel))
+    patch.setattr(transport.NcclTransport, "_local_hop", _capturable(host.HostTransport._local_hop))
     patch.setattr(NUMPY, "current_handle", lambda gpu: 0)
     gpu = types.SimpleNamespace(index=None, current=nullcontext)
 

@@ -6,7 +6,8 @@ import pytest
 from allsum import MismatchError
 from allsum.collectives.network.replays import EAGER_CALLS
 from tests.collectives.expected import NAMES, REDUCTIONS, check_collective, expected_result, options_for
-from tests.collectives.helpers import assert_same_bits, failure_of, inputs_of, put
+from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, get, inputs_of, put
+from tests.collectives.network.worlds import graph_of
 
 
 def test_every_collective(world):
@@ -55,39 +56,45 @@ def test_with_no_engine_allsum_picks_an_algorithm_of_its_own(worlds):
     assert worlds["cpu-threads"].run(check) == ["packet"] * 3
 
 
-def repeat_and_then(world, last_call):
+@pytest.mark.parametrize(
+    ("count", "earlier"), [(8, EAGER_CALLS + 1), (5_000_000, 0)], ids=["a small repeat", "a large first call"]
+)
+def test_calls_that_differ_write_nothing(nccl_world, count, earlier):
     def check(comm):
-        x = put(comm, np.ones(8, "int32"))
+        x, out = put(comm, np.ones(count, "int32")), Guarded(comm, count, "int32")
+        for op in ("sum", "max") * earlier:
+            comm.all_reduce(x, op, algorithm="native")
+        op = "max" if comm.rank == 2 else "sum"
+        error = failure_of(comm, lambda: comm.all_reduce(x, op, algorithm="native", out=out.array))
+        return type(error), error.ranks, out.is_untouched()
+
+    assert nccl_world.run(check) == [(MismatchError, [2], True)] * 3
+
+
+def test_large_repeats_that_differ_are_a_mismatch(mock_nccl_world):
+    def check(comm):
+        x = np.ones(1_000_000, "int32")
         for op in ("sum", "max"):
             comm.all_reduce(x, op, algorithm="native")
-        comm.synchronize()
-        return failure_of(comm, lambda: last_call(comm, x))
+        error = failure_of(comm, lambda: comm.all_reduce(x, "max" if comm.rank == 2 else "sum", algorithm="native"))
+        return type(error), error.ranks
 
-    errors = world.run(check)
-    assert [(type(error), error.ranks) for error in errors] == [(MismatchError, [2])] * 3
-    return str(errors[0])
+    assert mock_nccl_world.run(check) == [(MismatchError, [2])] * 3
 
 
-def test_a_new_call_against_a_repeated_one_is_a_mismatch(nccl_world):
-    text = repeat_and_then(nccl_world, lambda comm, x: comm.all_reduce(x[: 8 - comm.rank // 2], algorithm="native"))
-    assert "7 × int32" in text
-
-
-def test_repeated_calls_that_differ_are_found_at_the_next_agreement(mock_nccl_world):
-    def last_call(comm, x):
-        comm.all_reduce(x, "max" if comm.rank == 2 else "sum", algorithm="native")
-        comm.barrier()
-
-    assert "the calls before this barrier" in repeat_and_then(mock_nccl_world, last_call)
-
-
-@pytest.mark.parametrize("first", [True, False], ids=["first message", "later message"])
-def test_a_recv_that_differs_from_its_send_writes_nothing(mock_nccl_world, first):
+def test_replays_that_differ_in_any_call_are_a_mismatch(nccl_world):
     def check(comm):
-        dtypes = ["int32", "float32" if comm.rank else "int32"][:: -1 if first else 1]
-        arrays = [put(comm, np.full(8, comm.rank, dtype)) for dtype in dtypes]
-        pairs = [(array, 1 - comm.rank) for array in arrays]
-        error = failure_of(comm, lambda: comm.exchange([], pairs) if comm.rank else comm.exchange(pairs, []))
-        return type(error), arrays[0 if first else 1].tolist()
+        def calls(last_op):
+            comm.all_reduce(x, algorithm="native", out=outs[0])
+            comm.all_reduce(x, last_op, algorithm="native", out=outs[1])
 
-    assert mock_nccl_world.run(check, ranks=2) == [(MismatchError, [rank] * 8) for rank in range(2)]
+        x, *outs = (put(comm, np.full(8, comm.rank, "int32")) for _ in range(3))
+        graphs = [graph_of(comm, lambda op=op: calls(op)) for op in ("sum", "max")]
+        for graph, last in zip(graphs, (3, 2), strict=True):
+            graph.launch()
+            comm.synchronize()
+            assert [get(out)[0] for out in outs] == [3, last]
+        error = failure_of(comm, graphs[comm.rank == 2].launch)
+        return type(error), error.ranks, "rank 2:     all_reduce max" in str(error)
+
+    assert nccl_world.run(check) == [(MismatchError, [2], True)] * 3

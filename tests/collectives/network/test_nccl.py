@@ -28,10 +28,9 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def repeated_call(comm):
-    """One that goes to NCCL with no agreement first."""
+def first_call(comm):
+    """One that goes to NCCL, and replays nothing."""
     x = put(comm, np.ones(8, "int32"))
-    comm.all_reduce(x, algorithm="native")
     comm.barrier()
     return lambda: comm.all_reduce(x, algorithm="native")
 
@@ -56,7 +55,7 @@ def test_a_call_returns_only_once_nccl_has_made_it(mock_nccl_world):
 
 def test_a_call_that_stays_in_progress_times_out_and_is_aborted_before_it_raises(mock_nccl_world):
     def check(comm):
-        call = repeated_call(comm)
+        call = first_call(comm)
         comm.set_timeout(0.5)
         if comm.rank == 2:
             wait_until(lambda: comm._state.heard)
@@ -78,7 +77,7 @@ def test_an_interrupt_ends_a_call_that_is_in_progress(mock_nccl_world, monkeypat
         return status_of(handle)
 
     def check(comm):
-        call = repeated_call(comm)
+        call = first_call(comm)
         if comm.rank:
             wait_until(lambda: comm._state.heard)
             return failure_of(comm, call).ranks
@@ -95,7 +94,7 @@ def test_an_interrupt_ends_a_call_that_is_in_progress(mock_nccl_world, monkeypat
 @pytest.mark.parametrize("when", ["during the call", "before the call"])
 def test_a_failure_in_nccls_thread_is_raised_long_before_the_timeout(mock_nccl_world, when):
     def check(comm):
-        call, library = repeated_call(comm), mock_nccl_world.nccl
+        call, library = first_call(comm), mock_nccl_world.nccl
         if comm.rank == 0 and when == "during the call":
             library.before_work = lambda rank: mock_nccl.REMOTE_ERROR * (rank == 0)
         elif comm.rank == 0:
@@ -108,7 +107,7 @@ def test_a_failure_in_nccls_thread_is_raised_long_before_the_timeout(mock_nccl_w
 
 def test_a_call_that_blocks_in_a_launch_has_a_deadline(mock_nccl_world):
     def check(comm):
-        call = repeated_call(comm)
+        call = first_call(comm)
         comm.set_timeout(0.5)
         if comm.rank:
             wait_until(lambda: comm._state.heard)
@@ -231,24 +230,49 @@ def test_a_frequent_call_is_captured_once_whatever_its_addresses(mock_nccl_world
             (x := arrays[step % len(arrays)])[:] = step + comm.rank
             assert (comm.all_reduce(x, out=x) == 3 * step + 3).all()
             counts.append(streams.fragments)
-        return counts[:EAGER_CALLS], len({*counts[EAGER_CALLS:]} - {0}), streams.graphs
+        return len({*counts[EAGER_CALLS:]}), streams.graphs
 
-    assert mock_nccl_world.run(check) == [([0] * EAGER_CALLS, 1, plans) for plans in (1, 2, 3)]
+    # The opening has one graph, and each plan one.
+    assert mock_nccl_world.run(check) == [(1, 1 + plans) for plans in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("count", [8, 3_000_000])
-def test_a_gpu_call_returns_before_a_late_peer_has_made_it(gpu_world, count):
+def test_once_the_opening_is_captured_a_small_call_of_any_signature_makes_no_call_of_nccls(mock_nccl_world):
+    def check(comm):
+        [own], calls = (place for place in mock_nccl_world.nccl.ranks[1:] if place.rank == comm.rank), []
+        for count in range(1, 7):
+            assert (comm.all_reduce(np.full(count, count)) == 3 * count).all()
+            calls.append(own.calls)
+        return np.diff(calls).tolist()
+
+    assert mock_nccl_world.run(check) == [[1, 0, 0, 0, 0]] * 3
+
+
+def test_machines_get_no_graphs_of_ours_where_nccl_cannot_mix_them_with_calls(mock_nccl_world, monkeypatch):
+    def check(comm):
+        x = np.zeros(8)
+        for _ in range(EAGER_CALLS + 2):
+            comm.all_reduce(x, out=x)
+        return comm._membership.transports[None]._streams.graphs
+
+    monkeypatch.setenv("NCCL_GRAPH_MIXING_SUPPORT", "0")
+    assert mock_nccl_world.run(check) == [0] * 3
+
+
+@pytest.mark.parametrize("algorithm", [None, "native"])
+@pytest.mark.parametrize("count", [8, 5_000_000])
+def test_a_gpu_call_returns_before_a_late_peer_has_made_it(gpu_world, count, algorithm):
     def check(comm):
         x = put(comm, np.zeros(count, "float32"))
-        for step in range(EAGER_CALLS + 3):  # the first connects NCCL, and the last ones replay a graph
+        # The first connects NCCL, the second has a new signature, and the last ones may replay a graph.
+        for step in range(EAGER_CALLS + 3):
             x.fill(step + comm.rank)
             comm.synchronize()
             if comm.rank == 2 and step:
                 comm.recv(np.ones(1), 0)
-            comm.all_reduce(x, out=x)
+            comm.all_reduce(part := x[: count - 4 * (step > 0)], algorithm=algorithm, out=part)
             if comm.rank == 0 and step:
                 comm.send(np.ones(1), 2)
-            assert np.unique(get(x)).tolist() == [3 * step + 3]
+            assert np.unique(get(part)).tolist() == [3 * step + 3]
 
     gpu_world.run(check)
 

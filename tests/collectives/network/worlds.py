@@ -13,8 +13,10 @@ from allsum.collectives.bootstrap import network
 from allsum.collectives.bootstrap.joining import join
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
+from allsum.runtime.libraries import import_cupy
 from tests.collectives import worlds
 from tests.collectives.network import mock_nccl
+from tests.collectives.test_streams_and_graphs import capture
 from tests.launch.helpers import find_mpirun
 
 # A pair and a single rank make both kinds of block. Two ranks get a machine each.
@@ -50,6 +52,19 @@ def on_machines(parent, machines, engine="sockets", transport="auto", timeout=wo
         parent._membership.group, name=name, timeout_seconds=timeout, transport=transport, **place
     )
     return allsum.Communicator(join(group))
+
+
+def graph_of(comm, calls):
+    """A graph of calls through NCCL or its mock, which are made once before."""
+    if comm.device != "cpu":
+        with import_cupy().cuda.Stream(non_blocking=True) as stream:
+            import_cupy().cuda.Device().synchronize()  # the arrays were filled on another stream
+            return capture(comm, stream, calls)
+    calls()
+    with mock_nccl.capturing() as graph:
+        calls()
+    comm.barrier()
+    return graph
 
 
 def require_nccl_for_a_shared_gpu():

@@ -13,7 +13,7 @@ import itertools
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -52,6 +52,21 @@ class Pending(Protocol):
 
     def awaited(self) -> set[int]:
         """Ranks of the engine that are known to hold it up."""
+
+
+class Chain:
+    """Hops that follow each other, as one `Pending`. It moves on only while it is awaited."""
+
+    def __init__(self, hops: Iterator[Pending]) -> None:
+        self._hops, self._current = hops, next(hops, None)
+
+    def wait(self, seconds: float) -> bool:
+        while self._current and self._current.wait(seconds):
+            self._current = next(self._hops, None)
+        return not self._current
+
+    def awaited(self) -> set[int]:
+        return self._current.awaited() if self._current else set()
 
 
 class Reducer(Protocol):

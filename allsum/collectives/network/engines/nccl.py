@@ -30,7 +30,7 @@ Enqueue = Callable[[int], object]  # takes the stream's handle
 
 
 class _Group(threading.local):
-    engines: "list[NcclEngine] | None" = None
+    calls: "list[tuple[NcclEngine, Enqueue, int]] | None" = None
 
 
 _group = _Group()
@@ -38,15 +38,18 @@ _group = _Group()
 
 @contextlib.contextmanager
 def group() -> Iterator[None]:
-    """Lets one thread make a call for each of several ranks. Their kernels are launched when the block ends."""
-    engines = _group.engines = []
+    """Lets one thread make a native collective for each of several ranks. NCCL gets them when the block ends."""
+    calls = _group.calls = []
     try:
-        with nccl.group():
-            yield
+        yield
     finally:
-        _group.engines = None
-    for engine in engines:
-        engine.settle()
+        _group.calls = None
+    if calls:
+        with nccl.group():
+            for engine, start, stream in calls:
+                engine._start(start, stream)
+        for engine, _, _ in calls:
+            engine.settle()
 
 
 def prepare_library(sharing: bool) -> None:
@@ -63,10 +66,17 @@ def prepare_library(sharing: bool) -> None:
 class NcclEngine:
     """One thread at a time makes calls. The watchdog may ask for `trouble`, or abort, at any moment."""
 
-    def __init__(self, state: State, gpu: Gpu, identity: bytes, before_abort: Callable[[], None]) -> None:
-        """Collective. `before_abort` ends any other kernels that NCCL's may be queued behind."""
-        self._state, self._gpu, self._before_abort = state, gpu, before_abort
-        self.awaited: frozenset[int] = frozenset()  # by the next call
+    def __init__(
+        self,
+        state: State,
+        gpu: Gpu,
+        identity: bytes,
+        awaited: Callable[[], frozenset[int]],
+        before_abort: Callable[[], None],
+    ) -> None:
+        """Collective. `awaited` says who may hold up a call. `before_abort` ends any other kernels that NCCL's may be
+        queued behind."""
+        self._state, self._gpu, self._awaited, self._before_abort = state, gpu, awaited, before_abort
         self._in_use = threading.Lock()  # NCCL allows one call at a time, and its abort frees the communicator
         self._ending: BackgroundCall | None = None
         self._detour: tuple[int, int] | None = None  # a stream and an event
@@ -81,7 +91,12 @@ class NcclEngine:
 
     def collective(self, name: str, *arguments: int) -> Enqueue:
         """`arguments` are those of nccl.h, up to the communicator."""
-        return functools.partial(self._enqueue, nccl.bind(name, *arguments, self._handle))
+        start = nccl.bind(name, *arguments, self._handle)
+
+        def enqueue(stream: int) -> None:
+            self._enqueue(start, stream) if _group.calls is None else _group.calls.append((self, start, stream))
+
+        return enqueue
 
     def transfers(self, sends: Transfers, recvs: Transfers) -> Enqueue:
         def in_one_group(stream: int) -> None:
@@ -101,7 +116,7 @@ class NcclEngine:
                 if time.monotonic() < spin_until:
                     os.sched_yield()  # that thread may have no other core
                 else:
-                    wait.poll(self.awaited, needs_all=needs_all, trouble=self._describe(status))
+                    wait.poll(self._awaited(), needs_all=needs_all, trouble=self._describe(status))
                     time.sleep(_NAP_SECONDS)
 
     def trouble(self) -> str:
@@ -131,10 +146,7 @@ class NcclEngine:
             return self._enqueue_by_detour(start, stream)
         try:
             self._start(start, stream)
-            if _group.engines is None:
-                self.settle()
-            else:
-                _group.engines.append(self)
+            self.settle()
         except BaseException as error:
             try:
                 self._state.interrupted(error)
