@@ -13,7 +13,7 @@ from allsum.runtime.dtypes import DType
 
 
 class Area(enum.IntEnum):
-    """An engine sees only the first two. It cannot take a transfer back, so it could outlast a call that has failed."""
+    """An engine sees the caller's arrays only where they are lent to it, since it could outlast a failed call."""
 
     SCRATCH = 0
     OPENING = 1
@@ -42,6 +42,7 @@ class Hop(NamedTuple):
     sends: tuple[Leg, ...]
     recvs: tuple[Leg, ...]
     by_engine: bool = True  # or allsum's own kernel moves them, inside the machine
+    is_early: bool = False  # the ranks may not have agreed yet, so that its transfers need not meet
 
 
 class Signal(NamedTuple):
@@ -52,6 +53,16 @@ class Signal(NamedTuple):
 
 @dataclass(frozen=True)
 class Wait:
+    pass
+
+
+@dataclass(frozen=True)
+class Open:
+    """Start the opening of a large call, which goes on in the background until `Agree`."""
+
+
+@dataclass(frozen=True)
+class Agree:
     pass
 
 
@@ -114,4 +125,4 @@ class Tally(NamedTuple):
     final: bool
 
 
-Action = Hop | Signal | Wait | Copy | Fold | NativeSum | Vote | Tally
+Action = Hop | Signal | Wait | Open | Agree | Copy | Fold | NativeSum | Vote | Tally

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,9 +13,9 @@ from allsum.collectives.control.base import MOST_OBJECT_BYTES, Control, Message
 from allsum.collectives.health.openings import Openings
 from allsum.collectives.health.state import State
 from allsum.collectives.health.wording import damaged, mismatch
-from allsum.collectives.network.actions import Action, Hop, Tally, Vote, Wait
+from allsum.collectives.network.actions import Action, Agree, Area, Hop, Leg, Open, Tally, Vote, Wait
 from allsum.collectives.network.claims import BALLOT, Claim, difference
-from allsum.collectives.network.engines.base import Buffer, EngineGroup, EngineTransfer, Pending, Tag
+from allsum.collectives.network.engines.base import Buffer, Chain, EngineGroup, EngineTransfer, Pending, Tag
 from allsum.collectives.network.ledger import Ledger
 from allsum.collectives.network.opening import Opening
 from allsum.collectives.network.recorder import EngineRecorder
@@ -28,7 +28,24 @@ Step = Callable[[Any], object]  # a bound action. It takes the stream's handle, 
 GATHER_RADIX = 8
 
 _LONGEST_TRANSFER_BYTES = 1 << 30  # MPI counts in 31 bits
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _TURN_SECONDS = 0.01, 0.0001  # the second, where several things are awaited in turn
+
+
+class _BesideOpening:
+    """A wait of a call whose ranks have yet to agree. If they do not, it would never end, and the opening raises."""
+
+    def __init__(self, pending: Pending, opening: Chain) -> None:
+        self._pending, self._opening = pending, opening
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._opening.wait(0):
+            if (has_ended := self._pending.wait(_TURN_SECONDS)) or time.monotonic() > deadline:
+                return has_ended
+        return self._pending.wait(seconds)
+
+    def awaited(self) -> set[int]:
+        return self._pending.awaited() | self._opening.awaited()
 
 
 class NetworkControl(Control):
@@ -39,6 +56,8 @@ class NetworkControl(Control):
         self.group, self.has_gpu = group, has_gpu
         self.ledger = Ledger(self.rank)
         self._pending: list[Pending] = []  # for the next `Wait`
+        self._open: Chain | None = None  # an opening that goes on beside its call
+        self._late_receives: list[EngineTransfer] = []  # they start once it has ended
         self._claim, self._has_payload = Claim(""), False  # of the call that is being opened
         self._openings = Openings(state)
         self.arrange(block_size=1)
@@ -50,13 +69,18 @@ class NetworkControl(Control):
         self.memory = np.zeros(self.opening.nbytes, np.uint8)
         vote, *rest = self.opening.actions()
         assert isinstance(vote, Vote)
-        self._vote, self._steps = vote, list(filter(None, (self.bind(action, self.memory) for action in rest)))
+        areas = {Area.OPENING: self.memory}
+        self._vote = vote
+        self._opening_steps = [
+            action if isinstance(action, Tally) else self._transfers(action, areas)
+            for action in rest
+            if isinstance(action, Tally) or (isinstance(action, Hop) and (action.sends or action.recvs))
+        ]
 
     def agree(self, claim: Claim, has_payload: bool = False) -> bool:
         """Return once every rank has entered this same call, and say whether any has a payload."""
         self.bind_vote(self._vote, claim, has_payload)(None)
-        for step in self._steps:
-            step(None)
+        self.wait(Chain(self._opening_hops()))
         return self._has_payload
 
     def bind_vote(self, vote: Vote, claim: Claim, has_payload: bool = False) -> Step:
@@ -73,20 +97,31 @@ class NetworkControl(Control):
 
         return cast
 
-    def bind(self, action: Action, scratch: Buffer) -> Step | None:
-        """For the engine's hops and for tallies. None, if there is nothing to do."""
+    def bind(self, action: Action, areas: Mapping[Area, Buffer]) -> Step | None:
+        """For the engine's hops, and the opening after its vote. None, if there is nothing to do.
+
+        The caller's arrays are looked up in `areas` when the step runs, so that no plan keeps them alive.
+        """
         if isinstance(action, Tally):
             return functools.partial(self._tally, action)
         if isinstance(action, Wait):
             return self._await_pending
-        if not (isinstance(action, Hop) and (action.sends or action.recvs)):
+        if isinstance(action, Open | Agree):
+            return self._start_opening if isinstance(action, Open) else self._finish_opening
+        assert isinstance(action, Hop)
+        if not (regions := [leg.region for leg in (*action.sends, *action.recvs)]):
             return None
-        areas = scratch, self.memory  # as `Area` has them
-        sends, recvs = (
-            [end(peer, areas[area][offset : offset + nbytes]) for peer, (area, offset, nbytes) in legs]
-            for end, legs in ((self.group.send, action.sends), (self.group.receive, action.recvs))
-        )
-        return self.in_background(self.group.engine.start, sends, recvs)
+        fixed = None if any(region.area >= Area.X for region in regions) else self._transfers(action, areas)
+        is_safe = (area != Area.OUT and self.group.can_receive_early(nbytes) for _, (area, _, nbytes) in action.recvs)
+        receives_late = action.is_early and not all(is_safe)
+
+        def start(_: None) -> None:
+            sends, recvs = fixed or self._transfers(action, areas)
+            if receives_late:
+                self._late_receives, recvs = recvs, []
+            self._pending.append(self.group.engine.start(sends, recvs))
+
+        return start
 
     def in_background(self, start: Callable[..., Pending], *arguments: object) -> Step:
         """A step that starts what the next `Wait` awaits."""
@@ -130,7 +165,7 @@ class NetworkControl(Control):
         with self.state.waiting(collective) as wait:
             while waiting:
                 for task, pending in list(waiting.items()):
-                    if pending.wait(_POLL_SECONDS if len(waiting) == 1 else _POLL_SECONDS / 100):
+                    if pending.wait(_POLL_SECONDS if len(waiting) == 1 else _TURN_SECONDS):
                         wait.restart()
                         if not (following := next(task, None)):
                             del waiting[task]
@@ -149,7 +184,33 @@ class NetworkControl(Control):
 
     def _await_pending(self, _: None) -> None:
         while self._pending:
-            self.wait(self._pending.pop())  # the engine first, since MPI moves bytes only while it is polled
+            pending = self._pending.pop()  # the engine first, since MPI moves bytes only while it is polled
+            self.wait(_BesideOpening(pending, self._open) if self._open else pending)
+
+    def _transfers(self, hop: Hop, areas: Mapping[Area, Buffer]) -> tuple[list[EngineTransfer], list[EngineTransfer]]:
+        def ends(end: Callable[..., EngineTransfer], legs: Sequence[Leg]) -> list[EngineTransfer]:
+            tag = Tag.EARLY if hop.is_early else Tag.COLLECTIVE
+            return [end(peer, areas[Area(area)][at : at + nbytes], tag) for peer, (area, at, nbytes) in legs]
+
+        return ends(self.group.send, hop.sends), ends(self.group.receive, hop.recvs)
+
+    def _opening_hops(self) -> Iterator[Pending]:
+        for step in self._opening_steps:
+            if isinstance(step, Tally):
+                self._tally(step, None)
+            else:
+                yield self.group.engine.start(*step)
+
+    def _start_opening(self, _: None) -> None:
+        self._open = Chain(self._opening_hops())
+
+    def _finish_opening(self, _: None) -> None:
+        if self._open:
+            self.wait(self._open)
+            self._open = None
+        if receives := self._late_receives:
+            self._late_receives = []
+            self._pending.append(self.group.engine.start([], receives))
 
     def _gathered(self, payload: bytes) -> list[bytes]:
         payloads: list[bytes] = []

@@ -8,11 +8,11 @@ import numpy as np
 from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.memory.host import HostMemory, require_room
 from allsum.collectives.memory.segments import Mapping
-from allsum.collectives.network import signals, staging
-from allsum.collectives.network.actions import Action, NativeSum, Piece, Signal, Vote
+from allsum.collectives.network import loans, signals, staging
+from allsum.collectives.network.actions import Action, Area, NativeSum, Piece, Signal, Vote
 from allsum.collectives.network.claims import Claim
 from allsum.collectives.network.control import NetworkControl, Step
-from allsum.collectives.network.engines.base import BackgroundCall, Pending, Reducer, Tag
+from allsum.collectives.network.engines.base import BackgroundCall, Buffer, Pending, Reducer, Tag
 from allsum.collectives.network.schedule import Inside, Scheduler, Windows
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import EngineTransport, header_of
@@ -24,10 +24,12 @@ from allsum.runtime.arrays import Array, View
 # Larger windows pay less often for the latency of their hops. Smaller ones stay in the processor's cache.
 WINDOW_BYTES, LEAST_PIECE_BYTES = 8 << 20, 16 << 10
 
+_LENT = Area.X, Area.OUT
+
 
 def scheduler_for(topology: Topology, control: NetworkControl, inside: Inside) -> Scheduler:
     windows = Windows(control.group.engine.single_window_bytes, WINDOW_BYTES, LEAST_PIECE_BYTES)
-    return Scheduler(topology, control.rank, control.opening, windows, inside)
+    return Scheduler(topology, control.rank, control.opening, windows, inside, has_tags=True)
 
 
 class HostTransport(EngineTransport):
@@ -49,23 +51,40 @@ class HostTransport(EngineTransport):
         rooms = dict(zip(self._in_engine(scheduler.neighbours), ends, strict=False))
         self._signals = signals.Signals(self._engine.rank, rooms) if scratches else None
         self._reducer: Reducer | None = None
+        self._loans = loans.Loans()
+        self._areas = {Area.SCRATCH: self._memory, Area.OPENING: control.memory}  # and during a call, those lent to it
 
     def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
         op, claim = request.signature.op, self._claim(request)
         native = request.signature.algorithm == "native" and op is not None and self._engine.reduces(request.dtype, op)
-        scheduled = self._scheduled(request, x, out, native)
-        steps = list(filter(None, (each if callable(each) else self._bind(each, claim) for each in scheduled)))
 
-        def carry_out() -> None:
-            for step in steps:
+        @functools.cache
+        def steps(lends_x: bool, lends_out: bool) -> list[Step]:
+            scheduled = self._scheduled(request, x, out, native, (lends_x, lends_out))
+            return list(filter(None, (each if callable(each) else self._bind(each, claim) for each in scheduled)))
+
+        def carry_out(lent: Sequence[Buffer | None]) -> None:
+            try:
+                self._areas.update((area, each) for area, each in zip(_LENT, lent, strict=True) if each is not None)
+                for step in steps(lent[0] is not None, lent[1] is not None):
+                    step(None)
+            finally:
+                for area in _LENT:
+                    self._areas.pop(area, None)
+
+        def in_the_scratch(_: object) -> None:
+            for step in steps(False, False):
                 step(None)
 
-        return Plan("native" if native else "staged", self.name, claim.call, run=self._guarded(carry_out))
+        arrays = [] if request.container or max(x[1].nbytes, out[1].nbytes) < loans.LEAST_BYTES else [x, out]
+        steps(*([self._loans.lend(array) is not None for array in arrays] or [False, False]))
+        run = self._guarded(carry_out if arrays else in_the_scratch, arrays)
+        return Plan("native" if native else "staged", self.name, claim.call, run=run)
 
     def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         pairs, queues = self._pairs_with_self(transfers), self._queues(transfers)
 
-        def carry_out() -> None:
+        def carry_out(_: object) -> None:
             for sent, received in pairs:
                 self._check_header(received, header_of(sent))
                 for buffer, span in self._chunks(sent):
@@ -73,7 +92,8 @@ class HostTransport(EngineTransport):
                     self._copy(received, span, buffer)
             self.control.drive(map(self._carry, queues), collective=False)
 
-        return Plan("staged", self.name, collective=False, run=self._guarded(carry_out))
+        run = self._guarded(carry_out, [transfer.array for queue in queues for transfer in queue])
+        return Plan("staged", self.name, collective=False, run=run)
 
     def synchronize(self) -> None:
         pass
@@ -83,14 +103,24 @@ class HostTransport(EngineTransport):
             self._reducer.close()
 
     def close(self) -> None:
-        del self._memory, self._scratches
+        del self._memory, self._scratches, self._loans
+        self._areas.clear()
 
-    def _guarded(self, carry_out: Callable[[], None]) -> Callable[[None], None]:
+    def _guarded(self, carry_out: Callable[[list[Buffer | None]], None], arrays: Sequence[View]) -> Step:
+        """`carry_out` takes each of `arrays` as the engine may use it, if it may."""
+
         def run(_: None) -> None:
+            lent = [self._loans.lend(array) for array in arrays]
             try:
-                carry_out()
+                carry_out(lent)
+                if any(each is not None for each in lent):
+                    self.state.check()  # another thread's failed call may have recalled a page of these
             except BaseException as error:
-                self.state.interrupted(error)
+                try:
+                    self.state.interrupted(error)
+                finally:
+                    for array in arrays:
+                        self._loans.recall(array)
 
         return run
 
@@ -103,21 +133,25 @@ class HostTransport(EngineTransport):
             if not transfer.sending:
                 yield start([], opening)
                 self._check_header(transfer, header)
-            for buffer, span in self._chunks(transfer):
+            lent = self._loans.lend(transfer.array)
+            for buffer, span in self._chunks(transfer, lent):
                 if transfer.sending:
-                    self._copy(transfer, span, buffer)
+                    if lent is None:
+                        self._copy(transfer, span, buffer)
                     yield start([*opening, part(buffer[: span.nbytes])], [])
                     opening = []
                 else:
                     yield start([], [part(buffer[: span.nbytes])])
-                    self._copy(transfer, span, buffer)
+                    if lent is None:
+                        self._copy(transfer, span, buffer)
             if transfer.sending and opening:
                 yield start(opening, [])
 
-    def _chunks(self, transfer: Transfer) -> Iterator[tuple[Array, Span]]:
+    def _chunks(self, transfer: Transfer, lent: Buffer | None = None) -> Iterator[tuple[Array, Span]]:
         nbytes, step = transfer.array[1].nbytes, WINDOW_BYTES
-        buffer = np.empty(min(nbytes, step) + VECTOR_BYTES, np.uint8)
-        return ((buffer, Span(start, min(step, nbytes - start))) for start in range(0, nbytes, step))
+        buffer = np.empty(min(nbytes, step) + VECTOR_BYTES, np.uint8) if lent is None else lent
+        for start in range(0, nbytes, step):
+            yield buffer if lent is None else lent[start:], Span(start, min(step, nbytes - start))
 
     def _copy(self, transfer: Transfer, span: Span, buffer: Array) -> None:
         for step in self._copies(transfer.array, [Piece(span, 0)], buffer.ctypes.data, not transfer.sending):
@@ -126,7 +160,7 @@ class HostTransport(EngineTransport):
     def _allocate(self, nbytes: int) -> Array:
         require_room(nbytes)
         try:
-            return np.empty(nbytes, np.uint8)
+            return np.empty(nbytes, np.uint8) if nbytes < loans.LEAST_BYTES else self._loans.allocate(nbytes)
         except MemoryError as error:
             raise AllsumError(str(error)) from None
 
@@ -142,7 +176,7 @@ class HostTransport(EngineTransport):
             return self.control.in_background(self._signals.give, self._in_engine(action.peers))
         if isinstance(action, NativeSum):
             return functools.partial(self._native_sum, action)
-        return self.control.bind(action, self._memory)
+        return self.control.bind(action, self._areas)
 
     def _in_engine(self, ranks: Iterable[int]) -> list[int]:
         return [self._group.ranks[rank] for rank in ranks]

@@ -93,7 +93,7 @@ class NcclTransport(EngineTransport):
         self._engine = NcclEngine(self.state, gpu, bytes.fromhex(identity), self._awaited, self._release_kernels)
         self._opening = [action for action in self.scheduler.opening.actions() if not isinstance(action, Copy)]
         # Without that support, NCCL's threads for the network may take a call before a graph that precedes it.
-        may_mix = os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0" or len(topology.neighbours[0]) == topology.size
+        may_mix = os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0" or topology.machines == 1
         self._replays = Replays(self._streams, self._hops_in(self._opening, {}), may_mix)
         self.state.find_stall, self.state.doubts_calls = self._find_stall, True
 
@@ -101,8 +101,7 @@ class NcclTransport(EngineTransport):
         claim = self._claim(request)
         if request.signature.algorithm == "native" and (bind := native.call_for(request, self._engine)):
             return self._plan("native", claim.call, self._native(claim, request, x, out, bind), x[1])
-        prepare = self._opened(claim, list(self._scheduled(request, x, out)), not request.has_private_counts)
-        return self._plan("staged", claim.call, prepare, x[1])
+        return self._plan("staged", claim.call, self._staged(claim, request, x, out), x[1])
 
     def exchange(self, transfers: Sequence[Transfer]) -> Plan:
         pairs, ledger = self._pairs_with_self(transfers), self.control.ledger
@@ -179,12 +178,27 @@ class NcclTransport(EngineTransport):
         current_stream = like.library.stream_reader(self._gpu.index)
         return Plan(algorithm, self.name, text, peers is None, current_stream=current_stream, run=run)
 
-    def _opened(self, claim: Claim, scheduled: Scheduled, may_replay: bool, own_calls: Calls | None = None) -> Prepare:
+    def _staged(self, claim: Claim, request: Request, x: View, out: View) -> Prepare:
+        """NCCL sends from `x` only outside graphs: ours serve any address, and see `messages.place`."""
+
+        @functools.cache
+        def prepared(lends_x: bool) -> Prepare:
+            scheduled = list(self._scheduled(request, x, out, lent=(lends_x, False)))
+            return self._opened(claim, scheduled, not request.has_private_counts, x_address=x[0])
+
+        if not request.has_private_counts:
+            return prepared(False)
+        prepared(True)
+        return lambda stream: prepared(not is_capturing(stream))(stream)
+
+    def _opened(
+        self, claim: Claim, scheduled: Scheduled, may_replay: bool, own_calls: Calls | None = None, x_address: int = 0
+    ) -> Prepare:
         """A collective, from its vote on. `own_calls` has the calls of NCCL's that stand in it by name."""
         vote, *rest = scheduled
         assert isinstance(vote, Vote)
         state, gate, opening = self.state, self._gate, self._replays.opening
-        later_calls = {**self._hops_in(rest, opening), **(own_calls or {})}
+        later_calls = {**self._hops_in(rest, opening, x_address), **(own_calls or {})}
 
         def whole_call(claim: Claim, calls: Calls) -> Step:
             steps = [self._kernel(gate.vote(vote, self.bases, claim)), *self._bind(rest, calls)]
@@ -201,9 +215,11 @@ class NcclTransport(EngineTransport):
         replay = self._replays.of(claim.call if may_replay else None, later_calls, functools.partial(whole_call, claim))
         return prepare
 
-    def _hops_in(self, scheduled: Scheduled, known: Calls) -> Calls:
+    def _hops_in(self, scheduled: Scheduled, known: Calls, x_address: int = 0) -> Calls:
+        bases = *self.bases, x_address
+
         def transfers(hop: Hop) -> Step:
-            ends = ([(self.bases[area] + at, nbytes, peer) for peer, (area, at, nbytes) in legs] for legs in hop[:2])
+            ends = ([(bases[area] + at, nbytes, peer) for peer, (area, at, nbytes) in legs] for legs in hop[:2])
             return self._engine.transfers(*ends)
 
         hops = (hop for hop in scheduled if isinstance(hop, Hop) and (hop.sends or hop.recvs))

@@ -1,7 +1,7 @@
 """One rank's part in a collective, as a list of actions. Nothing here touches an array or an engine.
 
-A small call travels whole in the opening. A larger one follows it in windows. A window is a row of pieces, one for each
-rank, which moves through the teams of topology.py:
+A small call travels whole in the opening. A larger one starts beside it, in windows. A window is a row of pieces, one
+for each rank, which moves through the teams of topology.py:
 
   reduce   each team shares out the row, and sums its smaller teams' partial results, from the blocks up to all ranks
   spread   each team hands the row to its smaller teams, from all ranks down to the machines, and then to each rank
@@ -25,6 +25,7 @@ from allsum.collectives.algorithms.device.workspace import round_up
 from allsum.collectives.algorithms.selection import LINE_BYTES
 from allsum.collectives.network.actions import (
     Action,
+    Agree,
     Area,
     Arithmetic,
     Copy,
@@ -32,6 +33,7 @@ from allsum.collectives.network.actions import (
     Hop,
     Leg,
     NativeSum,
+    Open,
     Piece,
     Region,
     Signal,
@@ -63,10 +65,16 @@ class Message(NamedTuple):
     flat_x: bool = False  # whether the array is contiguous and aligned, so that kernels can use it where it is
     flat_out: bool = False
     native: bool = False
+    lends_x: bool = False  # whether the engine may use a flat array where it is, too
+    lends_out: bool = False
 
 
 class Scheduler:
-    def __init__(self, topology: Topology, rank: int, opening: Opening, windows: Windows, inside: Inside) -> None:
+    def __init__(
+        self, topology: Topology, rank: int, opening: Opening, windows: Windows, inside: Inside, has_tags: bool = False
+    ) -> None:
+        """With `has_tags`, the engine can keep transfers apart that do not meet."""
+        self._has_tags = has_tags
         self.topology, self.rank, self.opening, self._windows, self.inside = topology, rank, opening, windows, inside
         self.reducing, self.spreading = topology.reducing.levels(rank), topology.spreading.levels(rank)
         size, self.neighbours = topology.size, topology.neighbours[rank]
@@ -91,7 +99,22 @@ class Scheduler:
             _Window(self, count % self.banks, index, message).actions(span)
             for count, (index, message, span) in enumerate(cuts)
         )
-        yield from self._beside_opening(_in_turns(windows))
+        yield from (self._ahead_of_agreement if self._has_tags else self._beside_opening)(_in_turns(windows))
+
+    def _ahead_of_agreement(self, actions: Iterator[Action]) -> Iterator[Action]:
+        """All up to the first hop goes on beside the opening, unless it writes the output."""
+        yield from (next(self.opening.actions()), Open())
+        if self.inside is Inside.SHARED and len(self.neighbours) > 1:  # they may still read the last call's rows
+            yield from (Signal(frozenset(self.neighbours) - {self.rank}), Wait())
+        for action in actions:
+            if isinstance(action, Hop):
+                yield action._replace(is_early=True)
+                break
+            if isinstance(action, NativeSum) or (isinstance(action, Copy) and action.unpacks):
+                yield Agree()
+            yield action
+        yield Agree()
+        yield from actions
 
     def _beside_opening(self, actions: Iterator[Action]) -> Iterator[Action]:
         """Once a machine's ranks agree, their kernels can begin while the opening's last hop is under way."""
@@ -166,9 +189,9 @@ class _Window:
             start, stop = (min(row.edge(position), span.nbytes) for position in (run.start, run.stop))
             return self._copy([Piece(Span(span.offset + start, stop - start), row(run).offset)], unpacks, area)
 
-        def in_place(area: Area, is_flat: bool) -> _Row | None:
-            """Only allsum's own kernels may touch the caller's arrays, and they take whole vectors."""
-            usable = is_flat and scheduler.inside is not Inside.ENGINE and padded_bytes == span.nbytes
+        def in_place(area: Area, is_flat: bool, is_lent: bool) -> _Row | None:
+            """Kernels and transfers take whole vectors."""
+            usable = (is_lent or (is_flat and scheduler.inside is not Inside.ENGINE)) and padded_bytes == span.nbytes
             return row.moved(Region(area, span.offset, span.nbytes)) if usable else None
 
         if message.native:
@@ -176,15 +199,20 @@ class _Window:
             yield copy(range(0) if self._request.result_shape is None else everything, unpacks=True)
             return
         block, machine = scheduler.reducing[0][1], scheduler.spreading[0][1]
-        x = in_place(Area.X, message.flat_x and pattern.reduces and len(block.ranks) > 1)
-        out = in_place(Area.OUT, message.flat_out and not (self._shares or (pattern.from_root and is_root)))
+        x = in_place(Area.X, message.flat_x and len(block.ranks) > 1, message.lends_x) if pattern.reduces else None
+        has_readers, is_source = self._shares and len(machine.ranks) > 1, pattern.from_root and is_root
+        out = in_place(Area.OUT, message.flat_out and not self._shares, False) if not is_source else None
+        lent = in_place(Area.OUT, False, message.lends_out) if not (has_readers or is_source) else None
         if not x and (is_root or not pattern.from_root):
             yield copy(everything, unpacks=False)
         elif x and self._shares:
             kept = self._run(block)
             yield from (copy(run, unpacks=False) for run in (range(kept.start), range(kept.stop, self._size)))
-        yield from self._from_root(root, row) if pattern.from_root else self._reduce(x or row, row)
-        if not pattern.to_root:
+        yield from self._from_root(root, lent or row) if pattern.from_root else self._reduce(x or row, row)
+        if lent and not pattern.to_root:
+            yield copy(self._run(self._top) if pattern.reduces else range(0), unpacks=True)
+            yield from self._spread(lent, lent, root)
+        elif not pattern.to_root:
             yield from self._spread(row, out or row, root)
             yield from (copy(run, True, area) for area, run in self._holders(self._run(machine) if out else everything))
         else:
@@ -209,11 +237,20 @@ class _Window:
 
     def _direct(self, sends: Sequence[Span], receives: Sequence[Span]) -> Iterator[Action]:
         outgoing, incoming = self._row_of(sends), self._row_of(receives, is_second=True)
-        runs = {peer: self._top.run_of(peer, self._size) for peer in range(self._size) if peer != self._rank}
-        yield self._copy_pieces(outgoing, sends, range(self._size), unpacks=False)
-        leaving, arriving = ([Leg(peer, row(run)) for peer, run in runs.items()] for row in (outgoing, incoming))
+        peers = [peer for peer in range(self._size) if peer != self._rank]
+
+        def legs(row: _Row, spans: Sequence[Span], area: Area, is_lent: bool) -> tuple[list[Leg], list[int]]:
+            """And the peers whose pieces go through `row`."""
+            copied = [peer for peer in peers if not is_lent or spans[peer].nbytes % VECTOR_BYTES]
+            regions = {peer: Region(area, *spans[peer]) for peer in peers}
+            regions |= {peer: row(self._top.run_of(peer, self._size)) for peer in copied}
+            return list(itertools.starmap(Leg, regions.items())), copied
+
+        leaving, packed = legs(outgoing, sends, Area.X, self._message.lends_x)
+        arriving, unpacked = legs(incoming, receives, Area.OUT, self._message.lends_out)
+        yield self._copy_pieces(outgoing, sends, sorted([*packed, self._rank]), unpacks=False)
         yield from self._hop(leaving, arriving, on_machine=False)
-        yield self._copy_pieces(incoming, receives, runs, unpacks=True)
+        yield self._copy_pieces(incoming, receives, unpacked, unpacks=True)
         yield self._copy_pieces(outgoing, receives, [self._rank], unpacks=True)
 
     def _reduce(self, held: _Row, row: _Row) -> Iterator[Action]:
@@ -222,7 +259,8 @@ class _Window:
         for level, (child, team) in enumerate(self._scheduler.reducing):
             run, final, widening = self._run(team), team is self._scheduler.topology.reducing, arithmetic.widening
             if len(team.children) == 1 and not final:
-                yield from self._hop((), (), on_machine=level == 0)
+                is_signal = level == 0 and self._shares  # as on the other ranks
+                yield from [Signal(frozenset())] if is_signal else self._hop((), (), on_machine=level == 0)
                 continue
             wide = tuple(len(each.ranks) > 1 for each in team.children)
             kept, target = self._run(child), row if final else self._room_for(row, run, widening)
@@ -278,7 +316,7 @@ class _Window:
 
         if near:
             yield only(True)
-        if not (on_machine and near):
+        if not (on_machine and (near or self._scheduler.topology.machines == self._size)):
             yield only(False)
 
     def _holders(self, run: range) -> list[tuple[int, range]]:

@@ -55,6 +55,7 @@ class Topology:
         members = collections.defaultdict(list)
         for rank, machine in enumerate(machines):
             members[machine].append(rank)
+        self.machines = len(members)
         self.neighbours = [members[machine] for machine in machines]  # for each rank, those on its machine
         blocks = cut_tree(everyone, lambda ranks: len({machines[rank] for rank in ranks}) == 1)[0]
         self.block_size = min(map(len, blocks[:-1]), default=1)  # all subtrees of this size lie on one machine

@@ -21,7 +21,7 @@ from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, View
 from allsum.runtime.dtypes import UINT8
-from allsum.runtime.layout import Layout
+from allsum.runtime.layout import Layout, overlaps
 from allsum.runtime.libraries import NUMPY
 
 
@@ -46,7 +46,6 @@ class EngineTransport:
         return self.collective(request, like, like, False, (0, 0))
 
     def shared_bytes(self, call: str, nbytes: int) -> Array:
-        """No peer reads an array where it is, so an ordinary one is as fast as any."""
         made = []
         self.control.together(call, lambda: made.append(self._allocate(nbytes)))
         return made[0]
@@ -57,10 +56,18 @@ class EngineTransport:
     def _claim(self, request: Request) -> Claim:
         return Claim.of(request, f" on the {'CPU' if self.gpu is None else 'GPU'}" * self.control.has_gpu)
 
-    def _scheduled(self, request: Request, x: View, out: View, native: bool = False) -> Iterator[Step | Action]:
-        """The steps of a call. The opening's ballots and all that needs the engine are left as actions."""
+    def _scheduled(
+        self, request: Request, x: View, out: View, native: bool = False, lent: tuple[bool, bool] = (False, False)
+    ) -> Iterator[Step | Action]:
+        """The steps of a call. The opening's ballots and all that needs the engine are left as actions.
+
+        `lent` says whether the engine may use `x`, and `out`.
+        """
         bundles = request.container.bundle(request.container.parts) if request.container else None
-        messages = [Message(request, _is_flat(x), _is_flat(out), native)]
+        flat = _is_flat(x), _is_flat(out)
+        if any(lent) and not request.pattern.is_whole and overlaps(*x, *out):  # a piece could arrive before one leaves
+            lent = False, False
+        messages = [Message(request, *flat, native, flat[0] and lent[0], flat[1] and lent[1])]
         bases = *self.bases, x[0], out[0], *self.shared_bases
         for action in self.scheduler.actions(messages if bundles is None else [Message(b.request) for b in bundles]):
             if isinstance(action, Copy):

@@ -217,7 +217,7 @@ def test_closing_ends_transfers_that_gloo_would_never_finish(engine_worlds):
             group, peer = comm._control.group, 1 - comm.rank
             engine, buffer = group.engine, np.zeros(8, np.uint8)
             engine.start([group.send(peer, buffer, Tag.MESSAGE)], [])
-            engine.start([], [group.receive(peer, buffer, Tag.REPLY)])
+            engine.start([], [group.receive(peer, buffer, Tag.DISPUTE)])
             if comm.rank:
                 parent.barrier()  # rank 0 closes alone
         left = [thread for thread in (*engine._listeners.values(), *engine.waiters.threads) if thread.is_alive()]

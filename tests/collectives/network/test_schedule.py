@@ -1,13 +1,14 @@
 """The actions of every rank, run by the simulator on plain arrays: their bits, their bytes and their hops."""
 
 import collections
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from allsum.bench.cluster.simulator import Model, simulate
-from allsum.collectives.network.actions import Area, Copy, Fold, Hop, Vote, Wait
+from allsum.collectives.network.actions import Agree, Area, Copy, Fold, Hop, Open, Vote, Wait
 from allsum.collectives.network.opening import Opening
 from allsum.collectives.network.schedule import Inside, Message, Scheduler, Windows
 from allsum.collectives.network.topology import RADIX, Topology
@@ -26,15 +27,21 @@ POISON = 0xFF
 class Memories:
     """An engine's transfers land only when they are awaited, and their buffers must not be used until then."""
 
-    def __init__(self, areas):
+    def __init__(self, areas, lent):
+        """`lent` has the caller's areas that each rank's engine may use."""
+        self._lent, self._unagreed = lent, set()
         self._areas, self._links, self._in_flight = areas, collections.defaultdict(collections.deque), {}
         self.hops = collections.Counter()
 
     def __call__(self, rank, action):
         self._land(rank, by_engine=False)
-        if isinstance(action, Hop):
+        if isinstance(action, Open | Agree):
+            (self._unagreed.add if isinstance(action, Open) else self._unagreed.discard)(rank)
+        elif isinstance(action, Hop):
+            assert action.is_early or rank not in self._unagreed
             assert (rank, action.by_engine) not in self._in_flight
-            assert not action.by_engine or all(leg.region.area < Area.X for leg in action.sends + action.recvs)
+            areas = {leg.region.area for leg in action.sends + action.recvs}
+            assert not action.by_engine or areas <= {Area.SCRATCH, Area.OPENING, *self._lent[rank]}
             sent = [self._bytes(rank, region).copy() for _, region in action.sends]
             self._in_flight[rank, action.by_engine] = action, sent
             self.hops[rank] += action.by_engine
@@ -47,6 +54,7 @@ class Memories:
         elif isinstance(action, Vote):
             self._bytes(rank, action.target)[:] = 0
         elif isinstance(action, Copy):
+            assert not (action.unpacks and rank in self._unagreed)
             for span, offset in action.pieces:
                 array = self._bytes(rank, (Area.OUT if action.unpacks else Area.X, *span))
                 staged = self._bytes(rank, (action.area, offset, span.nbytes))
@@ -85,20 +93,22 @@ class Memories:
         return self._areas[rank][area][offset : offset + nbytes]
 
 
-def run(machines, name, count, dtype="float32", root=0, inside=Inside.KERNELS, windows=SMALL_WINDOWS):
+def run(machines, name, count, dtype="float32", root=0, inside=Inside.KERNELS, windows=SMALL_WINDOWS, has_tags=False):
     """Checks every rank's bits."""
     topology, size, choose = Topology(machines), len(machines), np.random.default_rng(count)
     inputs = list(choose.standard_normal((size, count)).astype(NUMBERS[dtype].numpy))
-    programs, areas, results = {}, {}, {}
+    programs, areas, results, lent = {}, {}, {}, {}
     for rank, x in enumerate(inputs):
         request = request_of(name, World(rank, size), vector(count, dtype)[1], **options_for(name, root))
         opening = Opening(size, rank, topology.block_size, exact_lengths=True)
-        scheduler = Scheduler(topology, rank, opening, windows, inside)
-        programs[rank] = scheduler.actions([Message(request, *(choose.random(2) < 0.7))])
+        scheduler, flat = Scheduler(topology, rank, opening, windows, inside, has_tags), choose.random(2) < 0.7
+        lends = flat & has_tags & (choose.random(2) < 0.7)
+        lent[rank] = list(itertools.compress((Area.X, Area.OUT), lends))
+        programs[rank] = scheduler.actions([Message(request, *flat, False, *lends)])
         results[rank] = np.zeros(request.result_shape or 0, x.dtype)
         scratches = (np.full(nbytes, POISON, np.uint8) for nbytes in (scheduler.scratch_bytes, opening.nbytes))
         areas[rank] = *scratches, x.copy().view(np.uint8), results[rank].view(np.uint8)
-    outcome = simulate(programs, machines, Model(), memories := Memories(areas))
+    outcome = simulate(programs, machines, Model(), memories := Memories(areas, lent))
     memories.finish()
     for rank in range(size) if size < 100 else (0, size // 2, size - 1):
         if (expected := expected_result(name, inputs, rank, root=root)) is not None:
@@ -116,7 +126,24 @@ def test_any_layout_has_the_reference_bits(seed):
         share = choose.choice([1, 8, 1500 + choose.randrange(9)])
         count = share * (len(machines) if name not in ("all_gather", "gather") else 1)
         dtype, root = choose.choice(["float32", "bfloat16"]), choose.randrange(len(machines))
-        run(machines, name, count, dtype, root, choose.choice([Inside.KERNELS, Inside.ENGINE]))
+        inside, has_tags = choose.choice([(Inside.KERNELS, False), (Inside.ENGINE, False), (Inside.ENGINE, True)])
+        run(machines, name, count, dtype, root, inside, has_tags=has_tags)
+
+
+@pytest.mark.parametrize("inside", [Inside.SHARED, Inside.ENGINE])
+@pytest.mark.parametrize("machines", ["ab", "aab", "aabb", "abab", "aaabbbc", "abcdefghijklmnopqrs"])
+def test_both_ends_start_the_first_transfers_before_the_ranks_agree(machines, inside):
+    topology, size = Topology(machines), len(machines)
+    for name in NAMES:
+        sends, recvs = set(), set()
+        for rank in range(size):
+            request = request_of(name, World(rank, size), vector(4096 * size, "float32")[1], **options_for(name, 1))
+            scheduler = Scheduler(topology, rank, Opening(size, rank, 1, True), SMALL_WINDOWS, inside, has_tags=True)
+            [early] = (hop for hop in scheduler.actions([Message(request)]) if isinstance(hop, Hop) and hop.is_early)
+            sends |= {(rank, peer, region.nbytes) for peer, region in early.sends}
+            recvs |= {(peer, rank, region.nbytes) for peer, region in early.recvs}
+        assert sends == recvs
+        assert sends or (machines, inside) == ("abab", Inside.ENGINE)  # whose blocks have nothing to sum
 
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17, 33, 100, 257, 259, 300])

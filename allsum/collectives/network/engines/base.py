@@ -26,6 +26,8 @@ Buffer: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 NOTICE_TAG, ENGINE_TAG, _FIRST_GROUP_TAG = range(3)
 
 _MOST_EARLY_NOTICES = 4096
+# An engine with 31 bits of tag gives the upper half to early transfers: a tag for each group and length.
+_FIRST_SIZED_TAG, _SIZED_GROUPS, _SIZES, _SIZE_STEP_BYTES = 1 << 30, 1 << 10, 1 << 20, 16
 _ENVELOPE = struct.Struct("<QI")  # a notice's group, and a checksum of that and its content
 
 
@@ -34,12 +36,12 @@ class Tag(enum.IntEnum):
 
     COLLECTIVE = 0
     MESSAGE = 1
-    REPLY = 2
+    EARLY = 2  # of a hop that starts before the ranks have agreed
     DISPUTE = 3
 
 
 class EngineTransfer(NamedTuple):
-    """A send or a receive, never empty. Its buffer is allsum's own, since no engine takes a transfer back."""
+    """A send or a receive, never empty. Its addresses are allsum's own, since no engine takes a transfer back."""
 
     peer: int
     tag: int
@@ -163,10 +165,14 @@ class EngineGroup:
             self._inbox = engine._inboxes[tags[self.rank]] = collections.deque(early)
 
     def send(self, peer: int, buffer: Buffer, tag: Tag = Tag.COLLECTIVE) -> EngineTransfer:
-        return EngineTransfer(self.ranks[peer], self._first_tag(peer) + tag, buffer)
+        return EngineTransfer(self.ranks[peer], self._tag_for(peer, tag, buffer.size), buffer)
 
     def receive(self, peer: int, buffer: Buffer, tag: Tag = Tag.COLLECTIVE) -> EngineTransfer:
-        return EngineTransfer(self.ranks[peer], self._first_tag(self.rank) + tag, buffer)
+        return EngineTransfer(self.ranks[peer], self._tag_for(self.rank, tag, buffer.size), buffer)
+
+    def can_receive_early(self, nbytes: int) -> bool:
+        """Whether an early send of another length would leave such a receive alone. It would be fatal to the engine."""
+        return self._tag_for(self.rank, Tag.EARLY, nbytes) >= _FIRST_SIZED_TAG
 
     def among(self, engine_ranks: Iterable[int]) -> set[int]:
         return {self._index[rank] for rank in list(engine_ranks) if rank in self._index}
@@ -200,9 +206,14 @@ class EngineGroup:
             if not self.engine._inboxes:
                 self.engine.close()
 
-    def _first_tag(self, rank: int) -> int:
-        groups = (self.engine.most_tag - _FIRST_GROUP_TAG) // len(Tag)
-        return _FIRST_GROUP_TAG + self._tags[rank] % groups * len(Tag)
+    def _tag_for(self, receiver: int, tag: Tag, nbytes: int) -> int:
+        group, most_tag = self._tags[receiver], self.engine.most_tag
+        if tag == Tag.EARLY and group < _SIZED_GROUPS and most_tag >= 2 * _FIRST_SIZED_TAG - 1:
+            steps, rest = divmod(nbytes, _SIZE_STEP_BYTES)
+            if steps < _SIZES and not rest:
+                return _FIRST_SIZED_TAG + group * _SIZES + steps
+        groups = (min(most_tag, _FIRST_SIZED_TAG) - _FIRST_GROUP_TAG) // len(Tag)
+        return _FIRST_GROUP_TAG + group % groups * len(Tag) + tag
 
 
 def _sealed(tag: int, content: bytes) -> bytes:
