@@ -66,5 +66,5 @@ def test_a_call_with_a_late_peer_stands_beside_nccls_own(tmp_path):
     if nccl.version() < nccl.SHARED_GPU_SINCE:
         pytest.skip("needs NCCL 2.30 in ALLSUM_NCCL_LIBRARY")
     _, saved = measured(tmp_path, "late", "--sizes", "1K", "--rounds", 1)
-    assert [row["call"] for row in saved["results"]] == ["default", "native"]
+    assert [row["call"] for row in saved["results"]] == ["default", "native", "sendrecv"]
     assert all(row["ratio"] == pytest.approx(row["time_us"] / row["nccl_us"]) for row in saved["results"])

@@ -22,9 +22,10 @@ from allsum.runtime.libraries import import_cupy
 LATE_SECONDS = 0.1
 
 _CALLS = 8
+_PEERS = {"default": "NCCL", "native": "NCCL", "sendrecv": "NCCL's sendrecv"}
 _COLUMNS = {
     "size_bytes": Column("bytes", 10),
-    "call": Column("call", 8),
+    "call": Column("call", 9),
     "time_us": Column("µs", 9, ".1f"),
     "nccl_us": Column("NCCL µs", 9, ".1f"),
     "ratio": Column("over NCCL's", 11, ".2f"),
@@ -38,7 +39,7 @@ def command(
     json_path: JsonOption = None,
     csv_path: CsvOption = None,
 ) -> int:
-    """Time how long rank 0 takes to enqueue an all-reduce through NCCL, when the last rank is 0.1 s late."""
+    """Time how long rank 0 takes to enqueue a call through NCCL, when the last rank is 0.1 s late."""
     report = Report("late", *((json_path, csv_path) if is_reporter() else ()))
     counts = [max(options.parse_size(text, "--sizes") // 4, 1) for text in sizes.split(",")]
     device = options.resolve_device("cuda")
@@ -58,9 +59,16 @@ def command(
     return 0
 
 
+def _nccl_sendrecv(x: Any, destination: int, out: Any, source: int, handle: int, stream: int) -> None:
+    with nccl.group():
+        for name, array, peer in (("ncclSend", x, destination), ("ncclRecv", out, source)):
+            nccl.function(name)(array.data.ptr, array.size, nccl.DATA_TYPES["float32"], peer, handle, stream)
+
+
 def _time_calls(bench_ranks: BenchRanks, counts: Sequence[int], rounds: int) -> Iterator[Any]:
     cupy, comm, rank, size = import_cupy(), bench_ranks.comm, bench_ranks.rank, bench_ranks.size
     rows: list[Row] = []
+    following, preceding = (rank + 1) % size, (rank - 1) % size
     with cupy.cuda.Stream(non_blocking=True) as stream:
         handle = nccl.init_rank(comm.broadcast_object(nccl.unique_id() if rank == 0 else None), size, rank)
         yield READY
@@ -71,6 +79,8 @@ def _time_calls(bench_ranks: BenchRanks, counts: Sequence[int], rounds: int) -> 
                 "NCCL": partial(nccl.function("ncclAllReduce"), *arguments),
                 "default": partial(comm.all_reduce, x, out=out),
                 "native": partial(comm.all_reduce, x, algorithm="native", out=out),
+                "NCCL's sendrecv": partial(_nccl_sendrecv, x, following, out, preceding, handle, stream.ptr),
+                "sendrecv": partial(comm.sendrecv, x, following, out, preceding),
             }
             samples: dict[str, list[float]] = {name: [] for name in calls}
             for _ in range(1 + rounds):  # the first connects and compiles
@@ -81,12 +91,11 @@ def _time_calls(bench_ranks: BenchRanks, counts: Sequence[int], rounds: int) -> 
                     samples[name] += time_on_host(call, calls=_CALLS, repeats=1, warmup=0)
                     wait_for([stream.ptr])
                     comm.synchronize()
-                    if not (out == size * (size + 1) // 2).all():
-                        raise AllsumError(f"the sum of {x.nbytes} bytes is wrong with {name} on rank {rank}")
+                    if not (out == (preceding + 1 if "sendrecv" in name else size * (size + 1) // 2)).all():
+                        raise AllsumError(f"the result of {x.nbytes} bytes is wrong with {name} on rank {rank}")
             times = {name: statistics.median(seconds[1:]) * 1e6 for name, seconds in samples.items()}
-            theirs = times.pop("NCCL")
-            rows += (
-                dict(zip(_COLUMNS, (x.nbytes, *each, theirs, each[1] / theirs), strict=True)) for each in times.items()
-            )
+            for name, peer in _PEERS.items():
+                values = x.nbytes, name, times[name], times[peer], times[name] / times[peer]
+                rows.append(dict(zip(_COLUMNS, values, strict=True)))
         nccl.function("ncclCommDestroy")(handle)
     yield describe_machine(bench_ranks.gpu) | {"nccl": "NCCL {}.{}.{}".format(*nccl.version())}, rows
