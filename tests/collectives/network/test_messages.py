@@ -29,7 +29,7 @@ def test_messages_in_the_envelope_in_the_scratch_and_beyond_it_however_they_are_
                 comm.exchange(some, []) if comm.rank == sender else comm.exchange([], some)
             comm.synchronize()
         for count, each in zip(counts, arrays, strict=True):
-            assert_same_bits(each.read(), np.arange(count, dtype="float32") + 1 - comm.rank)
+            assert_same_bits(each.read(), np.arange(count, dtype="float32") + (1 - comm.rank))
 
     nccl_world.run(check, ranks=2)
 
