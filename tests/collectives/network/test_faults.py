@@ -12,6 +12,7 @@ import pytest
 
 from allsum import AllsumError, MismatchError, RankLostError, RankTimeoutError
 from allsum.collectives.memory.gpu import GpuMemory
+from allsum.collectives.network.engines import gloo_notices
 from allsum.collectives.network.engines.base import Tag
 from allsum.launch.job import free_port
 from allsum.runtime.libraries import import_cupy
@@ -42,6 +43,20 @@ def two_machines():
 
 @pytest.mark.parametrize(("fault", "victim"), [("killed", 0), ("frozen", 2)])
 def test_survivors_name_a_victim_in_mid_transfer_and_go_on_without_it(threads, fault, victim):
+    survive(threads, fault, victim, two_machines())
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+def test_survivors_that_must_ring_for_each_notice_go_on_too(engine_worlds, fault):
+    def before_init(rank):
+        gloo_notices.NEAR_RANKS = 0
+        place(rank)
+
+    place = two_machines()
+    survive(engine_worlds["gloo-machines"], fault, 1, before_init)
+
+
+def survive(world, fault, victim, before_init):
     def rank_main(comm):
         x = warmed_up(comm)
         if fault == "frozen":
@@ -53,7 +68,7 @@ def test_survivors_name_a_victim_in_mid_transfer_and_go_on_without_it(threads, f
         with comm.shrink() as survivors:
             return type(error), error.ranks, survivors.rank, np.unique(get(survivors.all_reduce(x))).tolist()
 
-    with Job(rank_main, threads.host, before_init=two_machines()) as job:
+    with Job(rank_main, world.host, before_init=before_init) as job:
         results = [job.result(rank) for rank in range(3) if rank != victim]
     kind = RankTimeoutError if fault == "frozen" else RankLostError
     assert results == [(kind, [victim], rank, [2]) for rank in range(2)]
@@ -201,7 +216,7 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
                 with parent.split(0) as group, on_machines(group, "ab", "gloo") as comm:
                     comm.all_reduce(np.ones(4, "float32"))
             deadline = time.monotonic() + 5  # for the last notices to leave. One receive awaits the next
-            while len(parent._control.group.engine.unfinished) > 1 and time.monotonic() < deadline:
+            while len(parent._control.group.engine.connections.unfinished) > 1 and time.monotonic() < deadline:
                 time.sleep(0.01)
             time.sleep(0.2)
             return usage()[0], len(os.listdir("/proc/self/task"))
@@ -220,12 +235,59 @@ def test_closing_ends_transfers_that_gloo_would_never_finish(engine_worlds):
             engine.start([], [group.receive(peer, buffer, Tag.DISPUTE)])
             if comm.rank:
                 parent.barrier()  # rank 0 closes alone
-        left = [thread for thread in (*engine._listeners.values(), *engine.waiters.threads) if thread.is_alive()]
+        left = [thread for thread in engine.connections.waiters.threads if thread.is_alive()]
         if not comm.rank:
             parent.barrier()
         return left
 
     assert engine_worlds["gloo-machines"].run(check, ranks=2) == [[], []]
+
+
+def test_gloo_keeps_no_thread_for_a_far_rank_and_its_notices_still_come_in_order(worlds, monkeypatch):
+    def check(parent):
+        with on_machines(parent, range(parent.size), "gloo") as comm:
+            group = comm._control.group.engine.everyone()  # whose notices no watchdog takes
+            notices, texts = group.engine.notices, [bytes([index]) * 700 * index for index in range(1, 5)]
+            arrived = {peer: [] for peer in group.peers}
+            for count, text in enumerate(texts):
+                group.notify(group.peers, text)
+                deadline = time.monotonic() + 30
+                while count % 2 and (len(notices._listeners) > 2 or min(map(len, arrived.values())) <= count):
+                    assert time.monotonic() < deadline
+                    for peer, content in group.notices():
+                        arrived[peer].append(content)
+                    time.sleep(0.01)
+            parent.barrier()
+            group.close()
+        return list(arrived.values()) == [texts] * len(arrived)
+
+    monkeypatch.setattr(gloo_notices, "NEAR_RANKS", 1)
+    assert worlds["cpu-threads"].spawn(check, 6) == [True] * 6
+
+
+def test_a_far_rank_is_heard_after_another_has_hung_up_with_its_ring_unanswered(worlds, monkeypatch):
+    def answer_late(notices):
+        assert has_hung_up.wait(30)
+        answer(notices)
+
+    def check(parent):
+        with on_machines(parent, "abc", "gloo") as comm:
+            if comm.rank == 2:
+                comm.close()
+                time.sleep(0.1)  # for the others' Gloo to see it
+                return has_hung_up.set()
+            assert has_hung_up.wait(30)
+            if comm.rank == 1:
+                comm.abort(AllsumError())
+            deadline = time.monotonic() + 30
+            while comm.rank == 0 and not comm._state.heard and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return comm.rank == 1 or comm._state.heard.ranks
+
+    answer, has_hung_up = gloo_notices.Notices._answer_the_bell, threading.Event()
+    monkeypatch.setattr(gloo_notices, "NEAR_RANKS", 0)
+    monkeypatch.setattr(gloo_notices.Notices, "_answer_the_bell", answer_late)
+    assert worlds["cpu-threads"].spawn(check, 3) == [[1], True, None]
 
 
 class Planted:

@@ -86,7 +86,9 @@ def test_the_environment_picks_an_engine_on_one_machine(monkeypatch, ranks):
 def test_a_gloo_group_that_outlives_its_communicator_writes_to_no_other_file(tmp_path):
     def body(parent):
         with on_machines(parent, "ab", "gloo") as comm:
-            group = comm._control.group.engine.group  # as a transfer does that waits for the garbage collector
+            group = (
+                comm._control.group.engine.connections.group
+            )  # as a transfer does that waits for the garbage collector
         with contextlib.ExitStack() as stack:
             for _ in range(64):  # these take the numbers of all the descriptors that were closed
                 stack.enter_context(open(tmp_path / "notes", "ab"))
