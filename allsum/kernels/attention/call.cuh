@@ -80,7 +80,7 @@ struct DefaultOptions {
   static constexpr bool kFidelity = false;     // a score is the log of its square, so that weights are squares
   static constexpr bool kDescale = false;      // the inputs are float8, with a scale for each head
   static constexpr bool kPlainScores = false;  // a score is a positive multiple of the product, and nothing more
-  static constexpr bool kPacked = false, kCached = false;  // lengths come from offsets, or from a cache's own
+  static constexpr bool kPacked = false, kCached = false;  // lengths come from offsets; those of keys, from a cache
   static constexpr bool kCacheStarts = false;
   static constexpr bool kKeysReadOnce = false;
   using Page = uint32;                     // unsigned, so that one comparison checks an entry of the block table

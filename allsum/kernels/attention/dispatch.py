@@ -37,8 +37,8 @@ def _backward_obstacle(problem: Problem) -> str | None:
 def _decode_obstacle(problem: Problem) -> str | None:
     if (obstacle := _forward_obstacle(problem)) or tiling.is_decode_shaped(problem):
         return obstacle
-    if problem.group_mode:
-        return "it does not take packed batches"
+    if problem.group_mode and not problem.use_paged_kv:
+        return "it does not take packed batches of keys"
     return f"it takes {tiling.DECODE_ROWS} queries for each head of keys, not {tiling.rows_per_key_head(problem)}"
 
 

@@ -26,7 +26,8 @@ def _argument_name(request: Request, field: str) -> str:
 
 
 @functools.lru_cache(MOST_PLANS)
-def _operation(request: Request, inputs: tuple[str, ...]) -> Operation:
+def _operation(inputs: tuple[str, ...], *asked: Any) -> Operation:
+    request = Request(*asked)
     fields, names = inputs + request.outputs, [_argument_name(request, field) for field in inputs]
 
     def describe(*operands: Operand) -> Invocation:
@@ -74,12 +75,15 @@ def _run(
     num_splits: int | None = None,
     variant: str = "",
     return_dsinks: bool = False,
+    seq_first: bool = False,
 ) -> Any:
     numbers = split_numbers(seed, descale, arrays)
     config = resolve_config(config, options)
-    flags = bool(return_lse), seed is not None, descale is not None, bool(deterministic)
     given = {name: array for name, array in arrays.items() if array is not None or name in _REQUIRED}
-    operation = _operation(Request(family, config, *flags, num_splits, variant, bool(return_dsinks)), tuple(given))
+    flags = bool(return_lse), seed is not None, descale is not None, bool(deterministic)
+    operation = _operation(
+        tuple(given), family, config, *flags, num_splits, variant, bool(return_dsinks), bool(seq_first)
+    )
     return operation(tuple(given.values()), numbers, out, stream)
 
 
@@ -95,6 +99,7 @@ def flash_attention(
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
+    seq_first: bool = False,
     out: Any = None,
     stream: Stream = None,
     **options: Any,
@@ -105,9 +110,21 @@ def flash_attention(
     `bias` broadcasts to `[batch, heads, seq_q, seq_k]`; a bool array keeps where it is true. `descale` scales float8
     inputs. `sinks` has a logit for each head, which joins each row's softmax with a value of zero. With `return_lse`,
     the result is `(output, lse)`. A query that sees no key gives zeros, and an `lse` of `-inf` or of its sink.
+    With `seq_first`, `q`, `k`, `v` and the output are `[batch, seq, heads, dim]`.
     """
     arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    return _run("fwd", arrays, config, options, out, stream, seed=seed, descale=descale, return_lse=return_lse)
+    return _run(
+        "fwd",
+        arrays,
+        config,
+        options,
+        out,
+        stream,
+        seed=seed,
+        descale=descale,
+        return_lse=return_lse,
+        seq_first=seq_first,
+    )
 
 
 flash_attention_forward = flash_attention
@@ -130,6 +147,7 @@ def flash_attention_backward(
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     return_dsinks: bool = False,
+    seq_first: bool = False,
     out: tuple[Array, ...] | None = None,
     stream: Stream = None,
     **options: Any,
@@ -142,7 +160,7 @@ def flash_attention_backward(
     arrays = {"q": q, "k": k, "v": v, "grad_out": grad_out, "output": output, "lse": lse, "bias": bias}
     arrays |= {"alibi_slopes": alibi_slopes, "sinks": sinks}
     arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    flags: dict[str, Any] = {"deterministic": deterministic, "return_dsinks": return_dsinks}
+    flags: dict[str, Any] = {"deterministic": deterministic, "return_dsinks": return_dsinks, "seq_first": seq_first}
     return _run("bwd", arrays, config, options, out, stream, seed=seed, **flags)
 
 
@@ -151,15 +169,18 @@ def flash_attention_varlen(
     k: Array,
     v: Array,
     cu_seqlens_q: Array,
-    cu_seqlens_k: Array,
+    cu_seqlens_k: Array | None,
     config: FlashAttentionConfig | None = None,
     *,
+    block_table: Array | None = None,
+    cache_lengths: Array | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
+    seq_first: bool = False,
     out: Any = None,
     stream: Stream = None,
     **options: Any,
@@ -167,12 +188,19 @@ def flash_attention_varlen(
     """`flash_attention` over sequences packed into `[tokens, heads, dim]`.
 
     Sequence `i` is the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. `lse` is `[heads, tokens]`.
+    With `block_table` and `cache_lengths` in place of `cu_seqlens_k`, `k` and `v` are paged caches, as in decode.
     """
-    if cu_seqlens_q is None or cu_seqlens_k is None:
+    paged = block_table is not None or cache_lengths is not None
+    if paged and (block_table is None or cache_lengths is None or cu_seqlens_k is not None):
+        raise TypeError("paged keys need both block_table and cache_lengths, and None for cu_seqlens_k")
+    if cu_seqlens_q is None or (cu_seqlens_k is None and not paged):
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; expected two arrays of offsets")
     arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
     arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _run("fwd", arrays, config, options, out, stream, seed=seed, descale=descale, return_lse=return_lse)
+    if paged:
+        arrays |= {"block_table": block_table, "cache_lengths": cache_lengths}
+    extras: dict[str, Any] = {"seed": seed, "descale": descale, "return_lse": return_lse, "seq_first": seq_first}
+    return _run("fwd_splitkv" if paged else "fwd", arrays, config, options, out, stream, **extras)
 
 
 def flash_attention_decode(
@@ -193,6 +221,7 @@ def flash_attention_decode(
     seed: int | Array | None = None,
     descale: tuple[Any, Any, Any] | None = None,
     return_lse: bool = False,
+    seq_first: bool = False,
     out: Any = None,
     stream: Stream = None,
     **options: Any,
@@ -211,6 +240,7 @@ def flash_attention_decode(
         "descale": descale,
         "return_lse": return_lse,
         "num_splits": check_splits(num_splits),
+        "seq_first": seq_first,
     }
     return _run("fwd_splitkv", arrays, config, options, out, stream, **extras)
 

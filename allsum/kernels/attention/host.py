@@ -18,6 +18,7 @@ _BY_KEY = ("k", "v", "dk", "dv")
 @np.errstate(all="ignore")  # hidden scores may overflow, and empty rows divide by 0
 def compute_on_host(invocation: Invocation, arrays: dict[str, Host], numbers: Numbers) -> None:
     request = invocation.request
+    arrays |= {name: arrays[name].swapaxes(1, 2) for name in invocation.swapped if arrays[name].ndim == 4}
     if request.variant == "neuromorphic":
         neuromorphic_on_host(arrays["q"], arrays["k"], arrays["v"], arrays["output"])
         return
@@ -26,10 +27,10 @@ def compute_on_host(invocation: Invocation, arrays: dict[str, Host], numbers: Nu
     rows = {name: arrays[name] for name in (*_BY_QUERY, *_BY_KEY, "lse") if name in arrays}
     if "bias" in arrays:
         rows["bias"] = np.broadcast_to(arrays["bias"], (*invocation.lse_result[0], invocation.keys))
-    if invocation.packed:
-        pieces = _packed_sequences(invocation, rows, arrays["cu_seqlens_q"], arrays["cu_seqlens_k"])
-    elif "cache_lengths" in arrays:
+    if "cache_lengths" in arrays:
         pieces = _cached_sequences(invocation, rows, arrays)
+    elif invocation.packed:
+        pieces = _packed_sequences(invocation, rows, arrays["cu_seqlens_q"], arrays["cu_seqlens_k"])
     else:
         pieces = iter([(slice(None), rows)])
     for items, piece in pieces:
@@ -77,17 +78,26 @@ def _packed_sequences(
     if invocation.request.family == "bwd":
         rows["dq"][query_offsets[-1] :] = rows["dk"][key_offsets[-1] :] = rows["dv"][key_offsets[-1] :] = 0
     else:
-        rows["output"][query_offsets[-1] :] = 0
-        if "lse" in rows:
-            rows["lse"][:, query_offsets[-1] :] = -np.inf
+        _clear_padding(rows, query_offsets[-1])
     for item, (queries, keys) in enumerate(zip(query_spans, key_spans, strict=True)):
-        piece = {}
-        for name, array in rows.items():
-            if name in ("lse", "bias"):
-                piece[name] = array[None, :, queries] if name == "lse" else array[None, :, queries, keys]
-            else:
-                piece[name] = array[None, queries if name in _BY_QUERY else keys].swapaxes(1, 2)
+        piece = _packed_queries(rows, queries, keys)
+        piece |= {name: rows[name][None, keys].swapaxes(1, 2) for name in _BY_KEY if name in rows}
         yield slice(item, item + 1), piece
+
+
+def _clear_padding(rows: dict[str, Host], start: int) -> None:
+    rows["output"][start:] = 0
+    if "lse" in rows:
+        rows["lse"][:, start:] = -np.inf
+
+
+def _packed_queries(rows: dict[str, Host], queries: slice, keys: slice) -> dict[str, Host]:
+    piece = {name: rows[name][None, queries].swapaxes(1, 2) for name in _BY_QUERY if name in rows}
+    if "lse" in rows:
+        piece["lse"] = rows["lse"][None, :, queries]
+    if "bias" in rows:
+        piece["bias"] = rows["bias"][None, :, queries, keys]
+    return piece
 
 
 def _gather(cache: Host, pages: Host, start: int, end: int) -> Host:
@@ -118,15 +128,21 @@ def _cached_sequences(
         raise ValueError(
             f"block_table names page {wrong[0]}; expected 0 to {pages - 1}, for caches of {rows['k'].shape}"
         )
+    if invocation.packed:
+        query_spans = _spans(arrays["cu_seqlens_q"], "cu_seqlens_q", invocation.queries)
+        _clear_padding(rows, arrays["cu_seqlens_q"][-1])
     if new_keys:
         page_indices, slots = np.divmod(lengths[:, None] + np.arange(new_keys), page_size)
         for name in "kv":
             rows[name][np.take_along_axis(table, page_indices, 1), :, slots] = arrays[f"{name}_new"].swapaxes(1, 2)
     for item, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         items = slice(item, item + 1)
-        piece = {name: array[items] for name, array in rows.items()}
-        if "bias" in piece:
-            piece["bias"] = piece["bias"][..., start:end]
+        if invocation.packed:
+            piece = _packed_queries(rows, query_spans[item], slice(start, end))
+        else:
+            piece = {name: array[items] for name, array in rows.items()}
+            if "bias" in piece:
+                piece["bias"] = piece["bias"][..., start:end]
         for name in "kv":
             if invocation.page_size:
                 piece[name] = _gather(rows[name], table[item], start, end)

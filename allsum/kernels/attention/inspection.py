@@ -9,7 +9,7 @@ from allsum.kernels.attention.problem import Problem
 from allsum.kernels.operands import VECTOR_BYTES, Operand
 from allsum.runtime.arrays import Array, view
 
-_FLAGS = ("return_lse", "deterministic", "return_dsinks")
+_FLAGS = ("return_lse", "deterministic", "return_dsinks", "seq_first")
 _OPTIONAL_ARRAYS = (
     *("bias", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k", "grad_out", "output", "lse"),
     *("cache_lengths", "cache_starts", "block_table", "k_new", "v_new"),
@@ -49,8 +49,8 @@ def describe_arguments(
     operands = {name: Operand(name, layout, pointer % VECTOR_BYTES) for name, (pointer, layout) in views.items()}
     num_splits = check_splits(options.pop("num_splits", None))
     decodes = num_splits or "cache_lengths" in operands or "block_table" in operands
-    return_lse, deterministic, dsinks = (bool(options.pop(name, False)) for name in _FLAGS)
+    return_lse, deterministic, dsinks, seq_first = (bool(options.pop(name, False)) for name in _FLAGS)
     family = "bwd" if "grad_out" in operands else "fwd_splitkv" if decodes else "fwd"
     config = resolve_config(config, options)
     request = Request(family, config, return_lse, seed is not None, descale is not None, deterministic, num_splits)
-    return Invocation(request._replace(return_dsinks=dsinks), operands, arch)
+    return Invocation(request._replace(return_dsinks=dsinks, seq_first=seq_first), operands, arch)

@@ -1,5 +1,6 @@
 """Checks the arrays of a call against each other and against its options, and describes it as a `Problem`."""
 
+import copy
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ SCALES = ("q_scale", "k_scale", "v_scale")
 
 _DATA_TYPES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32", **dict.fromkeys(FLOAT8S, "fp8")}
 _ROW_ARRAYS = ("q", "k", "v", "output", "grad_out", "dq", "dk", "dv")
+_WITH_SEQ_AXIS = (*_ROW_ARRAYS, "k_new", "v_new")
 _TYPICAL_MULTIPROCESSORS = 128  # for a problem that names an architecture and no GPU
 
 _SEED = Range("an integer of 64 bits, or a 0-d array of one", lambda seed: -(2**63) <= seed < 2**64, whole=True)
@@ -38,6 +40,7 @@ class Request(NamedTuple):
     num_splits: int | None = None
     variant: str = ""  # "edge", "quantum" or "neuromorphic"
     return_dsinks: bool = False
+    seq_first: bool = False
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -86,6 +89,17 @@ def _has_positive_strides(operand: Operand) -> bool:
     return all(stride > 0 for length, stride in axes if length > 1)
 
 
+def _swapped(axes: Shape) -> Shape:
+    """Between `[batch, seq, heads, dim]` and `[batch, heads, seq, dim]`. Packed arrays have only one order."""
+    return (axes[0], axes[2], axes[1], axes[3]) if len(axes) == 4 else axes
+
+
+def _heads_first(operand: Operand) -> Operand:
+    old, swapped = operand.layout, copy.copy(operand)
+    swapped.layout = dataclasses.replace(old, shape=_swapped(old.shape), byte_strides=_swapped(old.byte_strides))
+    return swapped
+
+
 @dataclass
 class Invocation:
     """A checked call. `operands` has the arrays that are present, by the names of the kernels' fields."""
@@ -96,6 +110,9 @@ class Invocation:
 
     def __post_init__(self) -> None:
         self.config = self.request.config
+        self.swapped = [name for name in _WITH_SEQ_AXIS if name in self.operands] if self.request.seq_first else []
+        self._given = self.operands
+        self.operands = self._given | {name: _heads_first(self._given[name]) for name in self.swapped}
         self.packed = "cu_seqlens_q" in self.operands or "cu_seqlens_k" in self.operands
         self._check_dtypes()
         self._check_main_shapes()
@@ -121,19 +138,23 @@ class Invocation:
 
     @property
     def results(self) -> list[Result]:
+        """As the caller gets them."""
         if self.request.family == "bwd":
-            return [self.operands[name.removeprefix("d")].result for name in self.request.outputs]
-        return [self.output_result, self.lse_result] if self.request.return_lse else [self.output_result]
+            results = [self.operands[name.removeprefix("d")].result for name in self.request.outputs]
+        else:
+            results = [self.output_result, self.lse_result] if self.request.return_lse else [self.output_result]
+        return [(_swapped(shape), dtype) for shape, dtype in results] if self.request.seq_first else results
 
     def _require(self, condition: object, fault: str, *names: str) -> None:
         if not condition:
-            shown = (self.operands[name] for name in (*names, "q", "k", "v"))
+            shown = (self._given[name] for name in (*names, "q", "k", "v"))
             raise ValueError(f"{fault}: " + ", ".join(f"{operand.name} has shape {operand.shape}" for operand in shown))
 
     def _require_array(self, name: str, dtypes: tuple[DType, ...], shape: Shape, *, broadcast: bool = False) -> None:
         if operand := self.operands.get(name):
             require_dtype(operand, dtypes)
             fits = operand.shape == shape
+            shape = _swapped(shape) if name in self.swapped else shape
             if broadcast and len(operand.shape) <= len(shape):
                 fits = all(given in (1, full) for given, full in zip(operand.shape[::-1], shape[::-1], strict=False))
             self._require(fits, f"{operand.name} must {'broadcast to' if broadcast else 'have shape'} {shape}", name)
@@ -153,10 +174,17 @@ class Invocation:
 
     def _check_main_shapes(self) -> None:
         q, k, v = (self.operands[name].shape for name in "qkv")
-        axes = "[tokens, heads, dim]" if self.packed else "[batch, heads, seq, dim]"
-        self._require(len(q) == len(k) == len(v) == (3 if self.packed else 4), f"q, k and v must be {axes}")
+        packs_keys = self.packed and self.request.family != "fwd_splitkv"
+        middle = "{}, heads" if self.request.seq_first else "heads, {}"
+        if packs_keys or not self.packed:
+            axes = "[tokens, heads, dim]" if self.packed else f"[batch, {middle.format('seq')}, dim]"
+            self._require(len(q) == len(k) == len(v) == (3 if self.packed else 4), f"q, k and v must be {axes}")
+        else:
+            axes = f"[tokens, heads, dim], and its caches [pages, {middle.format('page_size')}, dim]"
+            self._require((len(q), len(k), len(v)) == (3, 4, 4), f"q must be {axes}")
         self.heads, self.key_heads, self.dim, self.value_dim = q[1], k[1], q[-1], v[-1]
-        self.batch, self.queries, self.keys = (0, q[0], k[0]) if self.packed else (q[0], q[2], k[2])
+        self.batch, self.queries = (0, q[0]) if self.packed else (q[0], q[2])
+        self.keys = k[0] if packs_keys else k[2]
         self._require(k[:-1] == v[:-1], "k and v must have the same batch, heads and length")
         self._require(q[-1] == k[-1], "q and k must have the same head dimension")
         self._require(q[1] and k[1] and q[1] % k[1] == 0, "the heads of k and v must divide those of q")
@@ -166,7 +194,8 @@ class Invocation:
             stated = getattr(self.config, name)
             self._require(stated in (None, actual), f"{name} is {stated}, which contradicts q")
         if self.packed:
-            self._require_together("cu_seqlens_q", "cu_seqlens_k")
+            if packs_keys:
+                self._require_together("cu_seqlens_q", "cu_seqlens_k")
             self.batch = max(self.operands["cu_seqlens_q"].layout.size - 1, 0)
             self._require_array("cu_seqlens_q", INTEGERS, (self.batch + 1,))
             self._require_array("cu_seqlens_k", INTEGERS, (self.batch + 1,))
@@ -223,7 +252,7 @@ class Invocation:
             nhead_q=self.heads,
             nhead_k=self.key_heads,
             seqlen_q=-(-self.queries // sequences),
-            seqlen_k=-(-self.keys // sequences),
+            seqlen_k=self.keys if self.page_size else -(-self.keys // sequences),
             hdim_q=self.dim,
             hdim_v=self.value_dim,
             mask_type="top_left" if config.causal == "top_left" else "bottom_right" if config.causal else "none",

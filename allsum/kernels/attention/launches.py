@@ -1,5 +1,6 @@
 """What every family of GPU kernels needs to launch: a call's arrays, its options in C++, and the `Call` struct."""
 
+import dataclasses
 import math
 import struct
 from typing import NamedTuple
@@ -44,12 +45,17 @@ class Launches:
         self.program = Program(operands["q"].layout, len(operands))
         self.row_axes, self.lse_axes = ("rhc", "hr") if invocation.packed else ("bhrc", "bhr")
         axes = {"lse": self.lse_axes, "bias": "bhrc", "alibi_slopes": "bh", "block_table": "rc"}
+        if "cache_lengths" in operands:
+            axes |= dict.fromkeys("kv", "bhrc")
         axes |= dict.fromkeys(("sinks", "dsinks"), "h")
         axes |= dict.fromkeys(SCALES, "bhr" if invocation.request.variant == "edge" else "bh")
         self.arrays = {
             name: Placed(slot, operand, axes.get(name, "r" if name in _INTEGERS else self.row_axes))
             for slot, (name, operand) in enumerate(operands.items())
         }
+        if invocation.packed and "cu_seqlens_k" not in operands:
+            # With no axis, every offset of keys is the first one of queries: 0, which passes the kernels' checks.
+            self.arrays["cu_seqlens_k"] = dataclasses.replace(self.arrays["cu_seqlens_q"], axes="")
 
     def add_offset_check(self) -> None:
         """More boundaries than a warp has lanes are checked once, ahead of the kernels that search them."""

@@ -158,4 +158,4 @@ class Program:
             with scratch(like, workspace_bytes, stream) as base:
                 run(stream, pointers + [base + offset for offset in offsets], numbers)
 
-        return run_with_workspace if offsets else run
+        return run_with_workspace if offsets else runners[0] if len(runners) == 1 else run

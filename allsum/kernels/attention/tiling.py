@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from allsum.kernels.attention.config import FlashAttentionConfig
+from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig
 from allsum.kernels.attention.problem import MOST_SPLITS, Problem
 
 DECODE_ROWS = 64  # up to this many queries for each head of keys, reading the keys is most of the time
@@ -163,7 +163,9 @@ def query_gradient_tiles(problem: Problem) -> Tiles:
 
 
 def is_decode_shaped(problem: Problem) -> bool:
-    return problem.family != "bwd" and not problem.group_mode and rows_per_key_head(problem) <= DECODE_ROWS
+    if problem.group_mode and not (problem.use_paged_kv and problem.batch * DECODE_ROWS <= MOST_TOKENS):
+        return False
+    return problem.family != "bwd" and rows_per_key_head(problem) <= DECODE_ROWS
 
 
 def automatic_splits(problem: Problem, multiprocessors: int) -> int:

@@ -43,6 +43,14 @@ template <class O> DEVICE Sequence unpacked_sequence(const Call& call, int batch
   return s.with_band(call);
 }
 
+// Packed queries whose keys are in a cache. The padding after them has no keys.
+DEVICE Sequence with_cached_keys(const Call& call, Sequence s) {
+  const int64 length = s.batch < call.batch ? call.cache_lengths.at(s.batch) : 0;
+  s.is_broken |= !is_up_to(length, call.keys);
+  s.first_key = 0, s.keys = s.is_broken ? 0 : int(length);
+  return s.with_band(call);
+}
+
 enum class Axis { queries, keys };
 
 // Packed sequence b owns the tiles from offsets[b] / Size + b on. That is always enough, wastes at most one tile of
@@ -50,9 +58,10 @@ enum class Axis { queries, keys };
 template <int Size> DEVICE int first_packed_tile(int offset, int batch) { return offset / Size + batch; }
 
 // The sequence that owns `tile`. Tokens past the last offset form one more, which is blind.
-template <Axis Along, int TileSize> DEVICE Sequence packed_sequence(const Call& call, int tile) {
+template <Axis Along, int TileSize, int RowsPerQuery = 1> DEVICE Sequence packed_sequence(const Call& call, int tile) {
   auto starts_by_tile = [&](const Boundary& boundary, int batch) {
-    return first_packed_tile<TileSize>(Along == Axis::queries ? boundary.query : boundary.key, batch) <= tile;
+    const int first = Along == Axis::queries ? boundary.query * RowsPerQuery : boundary.key;
+    return first_packed_tile<TileSize>(first, batch) <= tile;
   };
   int batch = 0;
   Boundary begin, end;
@@ -106,10 +115,11 @@ template <class O, Axis Along, int TileSize> DEVICE Work find_work(const Call& c
   int batch = uniform(head / schedule.heads), tile = uniform(step / schedule.splits);
   if constexpr (Along == Axis::queries) tile = schedule.tiles - 1 - tile;
 
-  const Sequence sequence =
-      O::kPacked ? packed_sequence<Along, TileSize>(call, tile) : unpacked_sequence<O>(call, batch);
+  Sequence sequence =
+      O::kPacked ? packed_sequence<Along, TileSize, O::kHeadsPerTile>(call, tile) : unpacked_sequence<O>(call, batch);
   if constexpr (O::kPacked) {
-    const int first = Along == Axis::queries ? sequence.first_query : sequence.first_key;
+    if constexpr (O::kCached) sequence = with_cached_keys(call, sequence);
+    const int first = Along == Axis::queries ? sequence.first_query * O::kHeadsPerTile : sequence.first_key;
     tile -= first_packed_tile<TileSize>(first, sequence.batch);
   }
   int rows = Along == Axis::queries ? sequence.queries * O::kHeadsPerTile : sequence.keys;

@@ -75,6 +75,16 @@ def test_decode_keeps_everything_in_registers(arch):
     assert [binary.spilled_bytes for binary in binaries] == [0, 0, 0]  # append, attend and merge
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("tokens", [4, 4096])
+def test_packed_queries_over_pages_keep_everything_in_registers(arch, tokens):
+    q, cache = np.empty((tokens, 16, 128), "float16"), np.empty((8, 4, 16, 128), "float16")
+    shapes = {"cu_seqlens_q": 5, "cache_lengths": 4, "block_table": (4, 2)}
+    options = {name: np.empty(shape, np.int32) for name, shape in shapes.items()} | {"output": q}
+    for step in plan_on_gpu(describe_arguments(q, cache, cache, None, arch, options)).steps:
+        assert_tuned(compile_for_gpu(step.source, arch))
+
+
 EVERY_OPTION = {
     "bias": np.empty(4096, bool),
     "alibi_slopes": np.empty(16, "f4"),

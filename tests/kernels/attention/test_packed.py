@@ -14,6 +14,7 @@ from tests.kernels.attention.helpers import (
     inputs,
     normal,
     on,
+    paged,
 )
 
 QUERIES, KEYS = [130, 0, 3, 64, 9, 201], [150, 7, 0, 64, 270, 33]
@@ -60,6 +61,54 @@ def test_each_sequence_is_attended_alone(device, dtype, dim, deterministic, opti
     for padding in (output[cu_q[-1] :], dq[cu_q[-1] :], dk[cu_k[-1] :], dv[cu_k[-1] :]):
         assert not padding.any()
     assert (lse[:, cu_q[-1] :] == -np.inf).all()
+
+
+def paged_inputs(dtype, dim, queries, keys, page_size):
+    """`q`, which has two tokens of padding, each sequence's keys and values, and the arguments that hold those."""
+    q = normal(0, sum(queries) + 2, 4, dim, dtype=dtype)
+    k, v = (normal(seed, len(keys), 2, max(keys), dim, dtype=dtype) for seed in (1, 2))
+    k_cache, v_cache, table = paged(k, v, keys, page_size)
+    arguments = {"k": k_cache, "v": v_cache, "block_table": table, "cache_lengths": np.array(keys, np.int32)}
+    return q, k, v, arguments | {"cu_seqlens_q": offsets(queries), "cu_seqlens_k": None}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "queries", "keys", "page_size", "options"),
+    [
+        ("bfloat16", 128, QUERIES, KEYS, 16, {"causal": True}),
+        ("bfloat16", 128, [1, 1, 37, 0, 1], [900, 1, 300, 5, 513], 16, {"causal": True, "sinks": normal(3, 4)}),
+        ("float32", 32, [1, 3] * 20, list(range(3, 43)), 5, {"window": (9, 0), "alibi_slopes": abs(normal(1, 4))}),
+    ],
+    ids=["prompts", "mostly single tokens", "many sequences"],
+)
+def test_packed_queries_attend_to_paged_keys(device, dtype, dim, queries, keys, page_size, options):
+    q, k, v, arguments = paged_inputs(dtype, dim, queries, keys, page_size)
+    output, lse = on(device, flash_attention_varlen, q, **arguments, return_lse=True, **options)
+    for item, rows in enumerate(map(slice, offsets(queries), offsets(queries)[1:])):
+        own = (x[item, None, :, : keys[item]] for x in (k, v))
+        assert_forward(alone(output, rows), lse[None, :, rows], alone(q, rows), *own, **options)
+    assert not output[-2:].any()
+    assert (lse[:, -2:] == -np.inf).all()
+
+
+@pytest.mark.parametrize(("name", "wrong"), [("cache_lengths", 16), ("cache_lengths", -1), ("block_table", 9)])
+def test_a_paged_sequence_out_of_range_raises_or_gives_nan(device, name, wrong):
+    q, _, _, arguments = paged_inputs("float32", 32, [2, 3, 1], [7, 12, 4], 5)
+    expected = on(device, flash_attention_varlen, q, **arguments)
+    arguments[name][1] = wrong
+    if device == "cpu":
+        with pytest.raises(ValueError, match=name):
+            flash_attention_varlen(q, **arguments)
+    else:
+        expected[2:5] = np.nan
+        np.testing.assert_array_equal(on(device, flash_attention_varlen, q, **arguments), expected)
+
+
+@pytest.mark.parametrize("change", [{"block_table": None}, {"cache_lengths": None}, {"cu_seqlens_k": offsets([7])}])
+def test_paged_keys_need_a_table_and_lengths_and_no_offsets(change):
+    q, _, _, arguments = paged_inputs("float32", 8, [2], [7], 5)
+    with pytest.raises(TypeError, match="paged keys need"):
+        flash_attention_varlen(q, **arguments | change)
 
 
 @every_family
