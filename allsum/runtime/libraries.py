@@ -164,9 +164,11 @@ class _PyTorch(Library):
 
     def allocator(self, shape: Shape, dtype: DType, gpu: int | None) -> Callable[[], Any]:
         torch = sys.modules["torch"]
-        strides = torch.empty(shape, device="meta").stride()  # empty_strided parses its arguments in half the time
-        options = {"dtype": getattr(torch, dtype.name), "device": torch.device(device_name(gpu))}
-        return functools.partial(torch.empty_strided, shape, strides, **options)
+        make, theirs, _, current_gpu, _ = self.constructor(dtype, gpu)
+        here = functools.partial(make, shape, torch.empty(shape, device="meta").stride(), theirs)
+        if current_gpu is None:
+            return here
+        return lambda: here() if current_gpu() == gpu else self.empty(shape, dtype, gpu, None)
 
     def address(self, array: Any) -> int:
         return array.data_ptr()

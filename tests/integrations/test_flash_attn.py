@@ -3,6 +3,7 @@ import inspect
 import pytest
 import torch
 
+from allsum.integrations import flash_attn
 from allsum.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.integrations.helpers import assert_equal, assert_same_with_gradients, band, plain_attention, random
 
@@ -52,6 +53,41 @@ def test_varlen(device):
     expected = [plain(q, k, v, band(q.shape[1], k.shape[1], right=0, device=device)) for q, k, v in sequences]
     actual = flash_attn_varlen_func(*inputs, cu_q, cu_k, 3, 6, causal=True)
     assert_same_with_gradients(actual, torch.cat(expected, 1)[0], inputs)
+
+
+def test_varlen_over_pages(device):
+    q, k, v = (random(*shape, 64, device=device, seed=seed) for seed, shape in enumerate([(5, 4), *[(2, 8, 2)] * 2]))
+    cu_q, cu_k, table = (
+        torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 1, 5], [0, 7, 12], [[3, 2], [1, 0]])
+    )
+    caches = [x.view(4, 4, 2, 64).flip(0) for x in (k, v)]
+    packed = [torch.cat([x[0, :7], x[1, :5]]) for x in (k, v)]
+    actual = flash_attn_varlen_func(q, *caches, cu_q, cu_k, 4, 7, causal=True, block_table=table)
+    expected = flash_attn_varlen_func(q, *packed, cu_q, cu_k, 4, 7, causal=True)
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
+
+
+def test_the_packed_forms_and_padding(device):
+    qkv, lengths = random(2, 6, 3, 2, 64, device=device, grad=True), torch.tensor([[4], [6]], device=device)
+    q, kv, mask = qkv[:, :, 0], qkv[:, :, 1:], torch.arange(6, device=device) < lengths
+
+    def expected():
+        return plain(*qkv.unbind(2), band(6, 6, right=0, device=device), scale=0.2)
+
+    assert_same_with_gradients(flash_attn.flash_attn_qkvpacked_func(qkv, 0.0, 0.2, True), expected(), [qkv])
+    assert_same_with_gradients(flash_attn.flash_attn_kvpacked_func(q, kv, 0.0, 0.2, causal=True), expected(), [qkv])
+    for attend in [
+        lambda x, cu, most: flash_attn.flash_attn_varlen_qkvpacked_func(x, cu, most, 0.0, 0.2, True),
+        lambda x, cu, most: flash_attn.flash_attn_varlen_kvpacked_func(
+            x[:, 0], x[:, 1:], cu, cu, most, most, 0, 0.2, 1
+        ),
+    ]:
+        tokens, indices, offsets, longest, used = flash_attn.unpad_input(qkv, mask)
+        assert (offsets.tolist(), offsets.dtype, longest, used.tolist()) == ([0, 4, 10], torch.int32, 6, [4, 6])
+        padded = flash_attn.pad_input(attend(tokens, offsets, longest), indices, 2, 6)
+        assert_same_with_gradients(padded, expected() * mask[..., None, None], [qkv])
+    _, _, offsets, _, used = flash_attn.unpad_input(qkv, mask, ~mask)
+    assert (offsets.tolist(), used.tolist()) == ([0, 6, 12], [4, 6])
 
 
 def rotated(x, angles, interleaved):
@@ -124,7 +160,8 @@ def test_what_is_not_supported_is_refused_by_name():
     x, ends = random(1, 4, 2, 8), torch.tensor([0, 4], dtype=torch.int32)
     for name, call in {
         "return_attn_probs": lambda: flash_attn_func(x, x, x, 0.1, return_attn_probs=True),
-        "block_table": lambda: flash_attn_varlen_func(x[0], x, x, ends, ends, 4, 4, block_table=ends[None]),
+        "qkv has shape": lambda: flash_attn.flash_attn_qkvpacked_func(x),
+        "attention_mask has shape": lambda: flash_attn.unpad_input(x, ends),
         "cache_seqlens": lambda: flash_attn_with_kvcache(x, x, x, x, x),
         "rotary_sin": lambda: flash_attn_with_kvcache(x, x, x, rotary_cos=random(4, 4)),
         "cache_batch_idx": lambda: flash_attn_with_kvcache(x, x, x, cache_batch_idx=ends, block_table=ends),

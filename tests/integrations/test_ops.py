@@ -71,6 +71,11 @@ CASES = {
         lambda q, k, v: plain_attention(q, k, v, band(9, 9, 3, 0, q.device)),
         [Q, KV, KV],
     ),
+    "flash_attention with seq first": (
+        lambda q, k, v: ops.flash_attention(q, k, v, seq_first=True),
+        lambda *arrays: plain_attention(*(x.transpose(1, 2) for x in arrays)).transpose(1, 2),
+        [(2, 9, 4, 64), (2, 9, 2, 64), (2, 9, 2, 64)],
+    ),
     "flash_attention with sinks": (
         lambda q, k, v, sinks: ops.flash_attention(q, k, v, sinks=sinks),
         plain_sinks,
@@ -126,6 +131,38 @@ def test_opcheck(name, device):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_a_plain_call_has_the_results_of_one_through_the_dispatcher(name, device):
+    inputs = operands(name, device)
+    with Recorder():
+        dispatched = CASES[name][0](*inputs)
+    assert_same_with_gradients(CASES[name][0](*inputs), dispatched, inputs, tolerance=1e-6)
+
+
+def test_what_only_the_dispatcher_knows_reaches_it():
+    x, weight = random(*ROWS), random(16)
+    expected = ops.rms_norm(x, weight, eps=0.1)
+    assert_equal(ops.rms_norm(torch._neg_view(-x), weight, 0.1), expected)
+    assert_equal(ops.rms_norm(weight=weight, eps=0.1, x=x), expected)
+    assert_equal(torch.vmap(lambda row: ops.rms_norm(row, weight, 0.1))(x), expected)
+    assert ops.rms_norm(x.to("meta"), weight.to("meta")).is_meta
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.rms_norm(x, weight)
+    assert "allsum::rms_norm" in [event.name for event in profile.events()]
+    torch.library.opcheck(ops.rms_norm, (x, weight), test_utils="test_schema")
+    for call in (lambda: ops.rms_norm(x), lambda: ops.rms_norm(x, weight, epsilon=1), lambda: ops.silu(x, x=x)):
+        with pytest.raises(RuntimeError, match="allsum::"):
+            call()
+
+
+def test_autograd_learns_that_a_step_has_changed_a_parameter():
+    parameter, zeros = random(16, grad=True), [torch.zeros(16) for _ in range(3)]
+    loss = parameter.square().sum()
+    ops.adamw_step(parameter, *zeros, lr=0.1, step=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_autocast_narrows_products_and_lets_dtypes_mix(name, device):
     ours, formula, _ = CASES[name]
     inputs = operands(name, device)
@@ -161,6 +198,14 @@ def test_decode_passes_opcheck(device):
     options = {"k_new": new, "v_new": new, "cache_starts": lengths // 2, "sinks": random(4, device=device)}
     check_ops(lambda: ops.flash_attention_decode(q, *caches, lengths, **options))
     assert_equal(*(module.flash_attention_decode(q, *caches, lengths, **options) for module in (ops, kernels)))
+
+
+@pytest.mark.parametrize("seq_first", [False, True])
+def test_paged_attention_passes_opcheck(seq_first):
+    q, caches = random(9, 4, 64), [random(2, 2, 8, 64, seed=seed) for seed in range(2)]
+    options = {"block_table": torch.tensor([[1], [0]]), "cache_lengths": torch.tensor([7, 5]), "seq_first": seq_first}
+    caches = [x.transpose(1, 2) if seq_first else x for x in caches]
+    check_ops(lambda: ops.flash_attention_varlen(q, *caches, offsets(q), None, **options))
 
 
 def test_sinks_may_have_the_dtype_of_a_model(device):

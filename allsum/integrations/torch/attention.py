@@ -1,7 +1,8 @@
 """Attention as ops. Results lie in memory as `[batch, seq, heads, dim]`, which is how a model goes on to use them."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from allsum import collectives, kernels
 from allsum.collectives.communicator import Communicator
 from allsum.integrations.torch.library import op
+from allsum.kernels import FlashAttentionConfig
 
 Window = tuple[int | None, int | None]
 
@@ -18,22 +20,20 @@ _OPEN = -1  # a side of a window, since a schema has no list of optional integer
 _TENSOR_ARGUMENTS = 9  # of `_attention`: from q to seed
 
 
-class _Options(NamedTuple):
-    """The trailing arguments of every op here."""
+# The arguments that every op here has: sinks, bias, alibi_slopes, seed, and then those of `_config`.
+Options = tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, str, float | None, Sequence[int], float | None, float
+]
 
-    sinks: Tensor | None
-    bias: Tensor | None
-    alibi_slopes: Tensor | None
-    seed: Tensor | None
-    causal: str
-    softmax_scale: float | None
-    window: Sequence[int]
-    softcap: float | None
-    dropout_p: float
 
-    def keywords(self) -> dict[str, Any]:
-        sides = tuple(None if side == _OPEN else side for side in self.window)
-        return self._asdict() | {"causal": self.causal or False, "window": None if sides == (None, None) else sides}
+@functools.lru_cache(1024)
+def _config(
+    causal: Any, softmax_scale: float | None, left: int, right: int, softcap: float | None, dropout_p: float
+) -> FlashAttentionConfig:
+    window = None if left == right == _OPEN else (None if left == _OPEN else left, None if right == _OPEN else right)
+    return FlashAttentionConfig(
+        causal=causal or False, softmax_scale=softmax_scale, window=window, softcap=softcap, dropout_p=dropout_p
+    )
 
 
 def _options(
@@ -48,34 +48,42 @@ def _options(
     window: Window | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
-) -> _Options:
-    for name, tensor in (("bias", bias), ("alibi_slopes", alibi_slopes)):
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires a gradient, which attention does not compute; pass {name}.detach()")
+) -> Options:
+    if bias is not None or alibi_slopes is not None:
+        for name, tensor in (("bias", bias), ("alibi_slopes", alibi_slopes)):
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} requires a gradient, which attention does not compute; pass {name}.detach()")
     if causal not in _ALIGNMENTS:
         raise ValueError(f"causal is {causal!r}; expected False, True, 'bottom_right' or 'top_left'")
-    sides = (None, None) if window is None else window
-    if len(sides) != 2 or any(side is not None and side < 0 for side in sides):
-        raise ValueError(f"window is {window!r}; expected a pair (left, right), each at least 0 or None")
-    if seed is None and dropout_p:
-        seed = torch.randint(2**63 - 1, (), device=q.device)  # so that it follows manual_seed, checkpoints and graphs
+    reach = [_OPEN, _OPEN]
+    if window is not None:
+        if len(window) != 2 or any(side is not None and side < 0 for side in window):
+            raise ValueError(f"window is {window!r}; expected a pair (left, right), each at least 0 or None")
+        reach = [_OPEN if side is None else side for side in window]
+    if seed is None:
+        if dropout_p:
+            seed = torch.randint(
+                2**63 - 1, (), device=q.device
+            )  # so that it follows manual_seed, checkpoints and graphs
     elif isinstance(seed, int):
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=q.device)
     if sinks is not None and sinks.is_floating_point():
         sinks = sinks.float()  # a model keeps them in the dtype of its weights
-    reach = [_OPEN if side is None else side for side in sides]
-    return _Options(sinks, bias, alibi_slopes, seed, _ALIGNMENTS[causal], softmax_scale, reach, softcap, dropout_p)
+    return sinks, bias, alibi_slopes, seed, _ALIGNMENTS[causal], softmax_scale, reach, softcap, dropout_p
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """The last argument of every op here is `seq_first`."""
     dtype = torch.bfloat16 if q.dtype in _FLOAT8S else q.dtype
     if q.ndim == 3:
         tokens, heads, _ = q.shape
         return q.new_empty((tokens, heads, v.shape[-1]), dtype=dtype), q.new_empty((heads, tokens), dtype=torch.float32)
     if q.ndim != 4 or v.ndim != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)} and v {tuple(v.shape)}; expected [batch, heads, seq, dim]")
-    batch, heads, queries, _ = q.shape
-    output = torch.empty_permuted((batch, heads, queries, v.shape[-1]), (0, 2, 1, 3), dtype=dtype, device=q.device)
+        axes = "seq, heads" if others[-1] else "heads, seq"
+        raise ValueError(f"q has shape {tuple(q.shape)} and v {tuple(v.shape)}; expected [batch, {axes}, dim]")
+    batch, heads, queries, _ = (q.shape[axis] for axis in (0, 2, 1, 3)) if others[-1] else q.shape
+    order = (0, 1, 2, 3) if others[-1] else (0, 2, 1, 3)
+    output = torch.empty_permuted((*q.shape[:3], v.shape[-1]), order, dtype=dtype, device=q.device)
     return output, q.new_empty((batch, heads, queries), dtype=torch.float32)
 
 
@@ -96,12 +104,25 @@ def _attention(
     softcap: float | None,
     dropout_p: float,
     deterministic: bool,
+    seq_first: bool,
 ) -> tuple[Tensor, Tensor]:
-    keywords = _Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords()
-    keywords |= {"return_lse": True, "out": _results(q, k, v)}
-    if cu_seqlens_q is None:
-        return kernels.flash_attention(q, k, v, **keywords)
-    return kernels.flash_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **keywords)
+    config = _config(causal, softmax_scale, *window, softcap, dropout_p)
+    attend: Any = kernels.flash_attention if cu_seqlens_q is None else kernels.flash_attention_varlen
+    offsets = () if cu_seqlens_q is None else (cu_seqlens_q, cu_seqlens_k)
+    return attend(
+        q,
+        k,
+        v,
+        *offsets,
+        config,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        seed=seed,
+        return_lse=True,
+        seq_first=seq_first,
+        out=None if seq_first or offsets else _results(q, k, v, False),
+    )
 
 
 def _gradients(grad_out: Tensor, output: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
@@ -129,6 +150,7 @@ def _attention_backward(
     softcap: float | None,
     dropout_p: float,
     deterministic: bool,
+    seq_first: bool,
 ) -> list[Tensor]:
     gradients = kernels.flash_attention_backward(
         grad_out if grad_out.stride(-1) == 1 else grad_out.contiguous(),  # that of a sum is one repeated element
@@ -140,7 +162,12 @@ def _attention_backward(
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
         return_dsinks=sinks is not None,
         out=tuple(_gradients(grad_out, output, lse, q, k, v, cu_seqlens_q, cu_seqlens_k, sinks)),
-        **_Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        seed=seed,
+        seq_first=seq_first,
     )
     return list(gradients)
 
@@ -180,6 +207,7 @@ def _attention_decode(
     window: Sequence[int],
     softcap: float | None,
     dropout_p: float,
+    seq_first: bool,
 ) -> tuple[Tensor, Tensor]:
     return kernels.flash_attention_decode(
         *(q, k_cache, v_cache, cache_lengths),
@@ -189,16 +217,61 @@ def _attention_decode(
         block_table=block_table,
         num_splits=num_splits,
         return_lse=True,
-        out=_results(q, k_cache, v_cache),
-        **_Options(sinks, bias, alibi_slopes, seed, causal, softmax_scale, window, softcap, dropout_p).keywords(),
+        out=None if seq_first else _results(q, k_cache, v_cache, False),
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        seed=seed,
+        seq_first=seq_first,
+    )
+
+
+@op(_results)
+def _attention_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor | None,
+    cache_lengths: Tensor | None,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    seed: Tensor | None,
+    causal: str,
+    softmax_scale: float | None,
+    window: Sequence[int],
+    softcap: float | None,
+    dropout_p: float,
+    seq_first: bool,
+) -> tuple[Tensor, Tensor]:
+    return kernels.flash_attention_varlen(
+        *(q, k_cache, v_cache, cu_seqlens_q, None),
+        block_table=block_table,
+        cache_lengths=cache_lengths,
+        return_lse=True,
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        seed=seed,
+        seq_first=seq_first,
     )
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, return_lse: bool = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    seq_first: bool = False,
+    **options: Any,
 ) -> Any:
     """`allsum.kernels.flash_attention`, with gradients for `q`, `k`, `v` and `sinks`. Dropout draws a missing seed."""
-    results = _attention(q, k, v, None, None, *_options(q, **options), deterministic)
+    results = _attention(q, k, v, None, None, *_options(q, **options), deterministic, seq_first)
     return results if return_lse else results[0]
 
 
@@ -207,14 +280,25 @@ def flash_attention_varlen(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     *,
+    block_table: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    seq_first: bool = False,
     **options: Any,
 ) -> Any:
-    """`flash_attention` over sequences packed into `[tokens, heads, dim]`."""
-    results = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *_options(q, **options), deterministic)
+    """`flash_attention` over sequences packed into `[tokens, heads, dim]`. Paged keys give no gradient."""
+    if block_table is None and cache_lengths is None:
+        results = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *_options(q, **options), deterministic, seq_first)
+    elif cu_seqlens_k is None:
+        q = q.to(k.dtype) if torch.is_autocast_enabled(q.device.type) else q
+        results = _attention_paged(
+            q, k, v, cu_seqlens_q, block_table, cache_lengths, *_options(q, **options), seq_first
+        )
+    else:
+        raise TypeError("cu_seqlens_k was given for paged keys; expected None, since cache_lengths has their lengths")
     return results if return_lse else results[0]
 
 
@@ -230,13 +314,14 @@ def flash_attention_decode(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    seq_first: bool = False,
     **options: Any,
 ) -> Any:
     """`allsum.kernels.flash_attention_decode`. It has no gradient. Under autocast, the cache's dtype is the one."""
     if torch.is_autocast_enabled(q.device.type):
         q, k_new, v_new = (x if x is None else x.to(k_cache.dtype) for x in (q, k_new, v_new))
     cache = (k_cache, v_cache, cache_lengths, k_new, v_new, block_table, num_splits, cache_starts)
-    results = _attention_decode(q, *cache, *_options(q, **options))
+    results = _attention_decode(q, *cache, *_options(q, **options), seq_first)
     return results if return_lse else results[0]
 
 
