@@ -137,7 +137,11 @@ def late_rank_main(comm):
     return said
 
 
-def test_rank_0_names_a_straggler_once():
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_rank_0_names_a_straggler_once(transport, monkeypatch):
+    if transport == "gloo":
+        pytest.importorskip("torch")
+    monkeypatch.setenv("ALLSUM_TRANSPORT", transport)
     [said], *others = allsum.spawn(late_rank_main, 3, device="cpu")
     assert said.startswith("rank 2 kept the others waiting for ")
     assert said.endswith("% of the last 2 s")

@@ -109,6 +109,11 @@ def test_a_replacement_dies_before_it_joins_and_another_while_it_does():
     assert lives_and_news(output_lines(train(3, 3, faults))) == ([0, 3, 0], [[1]] * 3)
 
 
+def test_ranks_die_at_random_moments():
+    result = allsum_run("-n", 3, "--replace", 9, Path(__file__).with_name("random_deaths.py"), 3, 1)
+    assert output_lines(result) == [f"rank {rank} ended in life 3" for rank in range(3)]
+
+
 def test_a_rank_that_dies_before_start_up_is_replaced():
     faults = "def before_init():\n    if (rank, life) == (1, 0): die()"
     assert lives_and_news(output_lines(train(2, 1, faults))) == ([0, 1], [[1]] * 2)

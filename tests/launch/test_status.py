@@ -101,6 +101,20 @@ def test_pytorch_s_ranks_on_two_machines_name_a_rank_of_the_other(start):
     wait_until(lambda: seen_from_the_first_machine() == [([1], pids[0], True), ([1], None, True)])
 
 
+def test_a_job_that_nothing_blocks_shows_its_straggler(start):
+    body = """
+        import allsum
+        from allsum.collectives.health import stragglers
+        stragglers.WINDOW_SECONDS, comm = 2.0, allsum.init()
+        mark(f"rank{rank}")
+        while True:
+            time.sleep(0.1 * rank)
+            comm.barrier()
+    """
+    start("-n", 2, write_script(body))
+    assert job_of(*marked_pids("rank0"), "rank 1 kept the others waiting for").holding_up == [1]
+
+
 def test_no_job_and_files_of_another_version(monkeypatch, capsys):
     files = []
     monkeypatch.setattr(status, "find_status_files", lambda: files)
