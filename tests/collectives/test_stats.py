@@ -112,6 +112,7 @@ def test_totals_add_up():
         ([{1: 0.2, 2: 0.2}, {0: 0.2, 2: 0.21}, {0: 0.2, 1: 0.19}], None),  # all wait, in no fixed order
         ([{1: 0.3}, {3: 0.3}, {3: 0.3}, {}], [3]),  # rank 1 is late only because it waits for rank 3
         ([{1: 0.1}, {0: 0.1}, {}], None),  # rank 2 makes no calls
+        ([{1: 0.9}, {2: 0.8}], None),  # rank 2 has not answered
         ([{2: 0.01}, {2: 0.01}, {}], None),
     ],
 )

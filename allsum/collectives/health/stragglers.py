@@ -43,12 +43,15 @@ class Straggling(NamedTuple):
 
 
 def find_straggling(waiting: Mapping[int, Waiting]) -> Straggling | None:
+    """Some ranks may be missing, and the straggler among them."""
     lateness = {}
     for rank, own in waiting.items():
         others = [each for peer, each in waiting.items() if peer != rank]
         share = statistics.median(each.share for each in others) - own.share if others else 0.0
         # A rank that makes no calls does not wait either, but nobody waits for it.
-        if share >= LEAST_SHARE and any(each.by_rank.get(rank, 0.0) > share / 4 for each in others):
+        is_awaited = any(each.by_rank.get(rank, 0.0) > share / 4 for each in others)
+        may_follow_another = any(peer not in waiting and waited > share for peer, waited in own.by_rank.items())
+        if share >= LEAST_SHARE and is_awaited and not may_follow_another:
             lateness[rank] = share
     if not lateness:
         return None
