@@ -3,9 +3,10 @@ VENV ?= .venv
 PIP := $(VENV)/bin/pip install --quiet
 PYTEST := $(VENV)/bin/pytest --numprocesses auto --dist loadfile
 
-# The extra that matches the driver, such as cu13. Empty where there is no driver.
+# The extra that matches the driver, such as cu13. CUDA 13 has dropped sm_70. Empty where there is no driver.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cu12,cu13))
+VOLTA := $(filter 7.0,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null))
+EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA))$(VOLTA),cu12,cu13))
 ifeq ($(EXTRA),)
 FOR_TESTS := '.[test]' --group no-gpu
 else
@@ -40,6 +41,10 @@ clean:
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# With this folder, the tests also compile kernels as the cu12 extra would.
+$(VENV)/nvrtc12: | $(VENV)/.installed-for-tests
+	$(PIP) --target $@ --group nvrtc12
 
 $(VENV)/.installed: $(COMPILED) | $(VENV)/bin/pip
 	$(PIP) --editable '.$(if $(EXTRA),[$(EXTRA)])'

@@ -26,6 +26,14 @@ def timeout_seconds() -> float:
     return seconds
 
 
+def most_blocks() -> int | None:
+    """The most GPU blocks that a collective may take."""
+    text = _text("ALLSUM_BLOCKS")
+    if text is not None and not (text.isdecimal() and int(text)):
+        raise ValueError(f"ALLSUM_BLOCKS is {text!r}; expected a positive whole number")
+    return None if text is None else int(text)
+
+
 def transport() -> str | None:
     return _word("ALLSUM_TRANSPORT")
 

@@ -12,6 +12,8 @@ SUITES = {
     "container": "allsum.bench.collectives.container:command",
     "shapes": "allsum.bench.collectives.shapes:command",
     "all_reduce_rms_norm": "allsum.bench.collectives.fused_norm:command",
+    "compress": "allsum.bench.collectives.transfers:compress",
+    "send": "allsum.bench.collectives.transfers:send",
     "native": "allsum.bench.collectives.native:command",
     "torch": "allsum.bench.collectives.torch_backend:command",
     "late": "allsum.bench.collectives.late:command",

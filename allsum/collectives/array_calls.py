@@ -28,14 +28,17 @@ class ArrayCalls:
         x: Array,
         op: str = "sum",
         *,
+        compress: str | None = None,
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
         async_op: bool = False,
     ) -> Array:
-        """Combine every rank's `x`, and return the result on every rank."""
+        """Combine every rank's `x`, and return the result on every rank. `compress="int8"` sends fewer bytes."""
         run = self._start if async_op else self._run
-        return run((_basic, "all_reduce", algorithm, op), stream, x, out)
+        if compress is None:
+            return run((_basic, "all_reduce", algorithm, op), stream, x, out)
+        return run((_basic, "all_reduce", algorithm, op, None, 0, 0, None, None, compress), stream, x, out)
 
     def reduce(
         self,
@@ -89,6 +92,7 @@ class ArrayCalls:
         *,
         axis: int = 0,
         counts: Rows = None,
+        compress: str | None = None,
         algorithm: str | None = None,
         out: Array = None,
         stream: Stream = None,
@@ -97,7 +101,7 @@ class ArrayCalls:
         """Combine every rank's `x`, and return this rank's rows of it: an equal share, or `counts[rank]`."""
         rows = None if counts is None else as_counts(counts, "counts")
         run = self._start if async_op else self._run
-        return run((_basic, "reduce_scatter", algorithm, op, None, axis, 0, rows), stream, x, out)
+        return run((_basic, "reduce_scatter", algorithm, op, None, axis, 0, rows, None, compress), stream, x, out)
 
     def gather(
         self,

@@ -1,11 +1,12 @@
 """The communicator: one rank's handle on a group of ranks."""
 
+import contextlib
 import functools
 import math
 import numbers
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -29,7 +30,7 @@ from allsum.collectives.requests import whole_number
 from allsum.collectives.work import Work
 from allsum.errors import AllsumError, RankError
 from allsum.runtime import call_path
-from allsum.runtime.arrays import Array, wrap_bytes
+from allsum.runtime.arrays import Array, view, wrap_bytes
 from allsum.runtime.devices import device_name, get_gpu
 from allsum.runtime.dtypes import is_torch_dtype, resolve_dtype
 from allsum.runtime.libraries import CUPY, NUMPY, PYTORCH, cupy_dtype
@@ -61,6 +62,7 @@ class Communicator(ArrayCalls):
             self._state.count_replays = self._replays.add
             membership.closers.callback(self._replays.close)
         trace(self._state, gpu, membership.closers)
+        self._table_for_capture: Callable[[int, int], int] | None = None
         lifetime.opened(membership)
         weakref.finalize(self, lifetime.close_dropped, membership).atexit = False
 
@@ -144,8 +146,36 @@ class Communicator(ArrayCalls):
             try:
                 memory = transport.shared_bytes(call, nbytes)
             finally:
-                self._plans.set_segments(transport.segments())
+                self._membership.refresh_segments()
         return wrap_bytes(memory, library, lengths, element)
+
+    def register(self, *arrays: Array) -> None:
+        """Collective: let peers read these GPU arrays where they lie, which saves a copy. It keeps them alive.
+
+        Memory that cannot be shared takes the usual path, as a plan's `algorithm` shows.
+        """
+        self._share("register", self._membership.registry.with_added, arrays)
+
+    def unregister(self, *arrays: Array) -> None:
+        """Collective: undo `register`."""
+        self._share("unregister", self._membership.registry.with_removed, arrays)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """Collective: around the capture of CUDA graphs. At its end, peers may read the inputs of the captured calls.
+
+        Those are not kept alive, so a graph's pool reuses their memory as it would otherwise.
+        """
+        self._state.check()
+        registry, outer = self._membership.registry, self._table_for_capture
+        self._table_for_capture = registry.table_for_capture if registry.shares else None
+        self._plans.set_capture(self._table_for_capture)
+        try:
+            yield
+        finally:
+            self._table_for_capture = outer
+            self._plans.set_capture(outer)
+        self._share("capture", registry.with_added, ())
 
     def plan(self, name: str, x: Any, *args: Any, **kwargs: Any) -> BoundPlan:
         """Check and choose once what the method `name` would do with these arguments. Calling the plan does it."""
@@ -267,13 +297,27 @@ class Communicator(ArrayCalls):
         prepared = call_path.PreparedCall(self._plans, call, stream, *arrays)
         return self._membership.async_calls.start(prepared, stream, finish, self)
 
+    def _share(self, call: str, change: Callable[..., Any], arrays: tuple[Array, ...]) -> None:
+        views = [view(array, f"arrays[{index}]") for index, array in enumerate(arrays)]
+        for index, (_, layout) in enumerate(views):
+            self._plans.transport_for(layout, f"arrays[{index}]")
+        self._membership.async_calls.finish_on_host()
+        with self._state.turn():
+            entries = change(arrays, views)
+            lifetime.synchronize(self._membership)
+            self._state.enter(self._control.transport, call, True)
+            try:
+                self._membership.registry.update(call, entries)
+            finally:
+                self._membership.refresh_segments()
+
     def _on_host(self, call: str, payload: bytes = b"") -> list[bytes | bytearray]:
         with self._state.turn():
             self._state.enter(self._control.transport, call, True)
             return [message.payload for message in self._control.exchange(call, payload)]
 
     def _exchange_counts(self, call: Call, x: Array, sent: tuple[int, ...]) -> tuple[int, ...]:
-        basic.plan(self._plans, (x, None), (False, False), *call[1:], sent, sent)  # to refuse bad arguments first
+        basic.plan(self._plans, (x, None), (0, 0), *call[1:], sent, sent)  # to refuse bad arguments first
         everyones = self._control.read(self._on_host("all_to_all's counts", plain_data.encode(sent)), tuple[int, ...])
         self._state.continue_call()
         return tuple(counts[self.rank] for counts in everyones)

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from allsum import settings
 from allsum.collectives.algorithms.selection import KernelLaunch
 from allsum.collectives.health.state import COLLECTIVES_TURN, State
-from allsum.collectives.requests import Container, Request, Transfer, World
+from allsum.collectives.memory.segments import Segment
+from allsum.collectives.requests import Access, Container, Request, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.arrays import Array, View, new_array
 from allsum.runtime.devices import device_name
@@ -19,7 +20,7 @@ from allsum.runtime.libraries import Constructor, Shape
 from allsum.runtime.ordering import StreamOrder
 from allsum.runtime.streams import Stream
 
-# An operation's planner, then its options. The planner takes the cache, the arrays, whether peers can address each,
+# An operation's planner, then its options. The planner takes the cache, the arrays, the `Access` of peers to each,
 # and those options. It raises for a bad argument.
 Call = tuple[Any, ...]
 
@@ -84,8 +85,10 @@ class Plan:
 class Transport(Protocol):
     """How bytes travel between ranks."""
 
-    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
-        """`shared` says whether peers can address both arrays, and `indices` where they stand among the call's."""
+    stopped: int  # 0, or the address of a word that tells kernels beside an engine to write no output
+
+    def collective(self, request: Request, x: View, out: View, access: Access, indices: tuple[int, int]) -> Plan:
+        """`indices` say where the two arrays stand among the call's."""
 
     def container(self, container: Container, like: View) -> Plan:
         """`like` is any array of the parts' library and device."""
@@ -95,8 +98,8 @@ class Transport(Protocol):
     def shared_bytes(self, call: str, nbytes: int) -> Array:
         """Collective: a flat array of uint8 that peers can address."""
 
-    def segments(self) -> tuple[tuple[int, int], ...]:
-        """The bounds of the memory that holds such arrays."""
+    def segments(self) -> tuple[Segment, ...]:
+        """The memory that holds such arrays."""
 
     def synchronize(self) -> None:
         """Wait for the calls that have been enqueued."""
@@ -113,10 +116,11 @@ class PlanCache(call_path.PlanCache):
         """`transports` are keyed by the GPU whose arrays they carry."""
         super().__init__(state)
         self.state, self.world, self._transports = state, World(state.rank, state.size), transports
+        self.scratches: dict[object, Any] = {}  # memory that the plans of an operation share
 
-    def make(self, call: Call, arrays: tuple[Array, ...], shared: tuple[bool, ...]) -> Plan:
+    def make(self, call: Call, arrays: tuple[Array, ...], access: tuple[int, ...]) -> Plan:
         planner, *options = call
-        plan: Plan = planner(self, arrays, shared, *options)
+        plan: Plan = planner(self, arrays, access, *options)
         if self.state.with_stamps and plan.run and plan.current_stream and plan.description:
             plan = dataclasses.replace(plan, run=self.state.with_stamps(plan.run))
         return _in_nvtx_range(plan) if plan.current_stream and settings.nvtx() else plan

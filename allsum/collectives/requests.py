@@ -1,5 +1,6 @@
 """A checked call: which bytes go where. Operations make requests, and transports carry them out."""
 
+import enum
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,27 @@ class Span(NamedTuple):
 
 NOTHING = Span(0, 0)
 PART_ALIGNMENT_BYTES = 64  # the widest access of any kernel, so that none touches two parts
+INT8_BLOCK_LENGTH = 64  # the elements that share a scale
+
+
+class Columns(NamedTuple):
+    """Of every `period` bytes of an array, the `nbytes` from `first` on."""
+
+    period: int
+    first: int
+    nbytes: int
+
+
+class Access(enum.IntEnum):
+    """What peers may do with an array. Of a call: read its input, and also write its output."""
+
+    PRIVATE = 0
+    READABLE = 1
+    WRITABLE = 2
+
+    @classmethod
+    def of_call(cls, x: int, out: int) -> "Access":
+        return cls(min(x, max(out, cls.READABLE)))
 
 
 class World(NamedTuple):
@@ -47,6 +69,11 @@ class Pattern(NamedTuple):
     def is_whole(self) -> bool:
         """Whether a result is as large as an input, so that an algorithm may cut both as it likes."""
         return not (self.splits or self.joins)
+
+    @property
+    def spreads(self) -> bool:
+        """Whether every rank gets the same bytes of a sender."""
+        return not (self.reduces or self.splits or self.to_root)
 
     @property
     def is_rooted(self) -> bool:
@@ -81,6 +108,7 @@ class Request:
     has_private_counts: bool = False  # no rank knows the others' spans, so the two above are only this rank's
     scales: bool = False  # with other rows in the input, all spans and the signature would follow its shape
     container: "Container | None" = None  # which then says what moves, in place of the spans
+    kept: Columns | None = None  # the output holds only these of the result
 
 
 class Part(NamedTuple):

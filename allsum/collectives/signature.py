@@ -28,6 +28,7 @@ OPERATIONS = {
 }
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
+COMPRESSIONS = ("int8",)
 MOST_RANKS = 16384
 
 _OPAQUE = "another dtype"
@@ -43,7 +44,8 @@ CHOICES: tuple[Sequence[Any], ...] = (
     range(-1, MOST_RANKS),
 )
 _WIDTHS = [(len(choices) - 1).bit_length() for choices in CHOICES]
-_HEAD_BITS = 1 + sum(_WIDTHS)  # the call path sets the lowest for a call that a signal handler makes
+# The call path sets the lowest bit for a call that a signal handler makes. The next is set for a compressed sum.
+_HEAD_BITS = 2 + sum(_WIDTHS)
 # This count of axes stands for a body that would not fit, and is followed by the number of elements and a checksum.
 _ABRIDGED = (1 << AXES_BITS) - 1
 _ELEMENTS_BITS = 44
@@ -67,6 +69,7 @@ class Signature(NamedTuple):
     details: tuple[int, ...] = ()
     checksum: int | None = None  # of all that did not fit. The shape is then flat
     in_handler: bool = False
+    compress: str | None = None
 
     @classmethod
     def of(
@@ -79,6 +82,7 @@ class Signature(NamedTuple):
         algorithm: str | None = None,
         root: int = NO_ROOT,
         details: tuple[int, ...] = (),
+        compress: str | None = None,
     ) -> "Signature":
         name, numbers = _OPAQUE if dtype.kind == "opaque" else dtype.name, (*shape, *details)
         if (
@@ -86,9 +90,9 @@ class Signature(NamedTuple):
             and max(numbers, default=0) < 1 << 63
             and encode_signature(0, _HEAD_BITS, len(shape), numbers)
         ):
-            return cls(operation, name, op, algorithm, root, shape, details)
+            return cls(operation, name, op, algorithm, root, shape, details, compress=compress)
         elements, checksum = _low(math.prod(shape), _ELEMENTS_BITS), checksum_of((dtype.name, shape, details))
-        return cls(operation, name, op, algorithm, root, (elements,), (), checksum)
+        return cls(operation, name, op, algorithm, root, (elements,), (), checksum, compress=compress)
 
     def as_part(self, label: int | str) -> "Signature":
         """For one array of a container, with its index or the `repr` of its key. It may not tell all shapes apart."""
@@ -110,7 +114,7 @@ class Signature(NamedTuple):
         bits = 0
         for choices, width, value in reversed(list(zip(CHOICES, _WIDTHS, self, strict=False))):
             bits = bits << width | choices.index(value)
-        return bits << 1 | self.in_handler, _HEAD_BITS
+        return bits << 2 | bool(self.compress) << 1 | self.in_handler, _HEAD_BITS
 
     def encode(self) -> tuple[int, int]:
         """The high word, then the low one."""
@@ -123,15 +127,15 @@ class Signature(NamedTuple):
 
     @classmethod
     def decode(cls, high: int, low: int) -> "Signature":
-        bits, in_handler, fields = (high << 64 | low) >> 1, bool(low & 1), []
+        bits, flags, fields = (high << 64 | low) >> 2, (bool(low & 1), COMPRESSIONS[0] if low & 2 else None), []
         for choices, width in zip(CHOICES, _WIDTHS, strict=True):
             bits, index = divmod(bits, 1 << width)
             fields.append(choices[index])
         bits, axes = divmod(bits, 1 << AXES_BITS)
         if axes == _ABRIDGED:
-            return cls._make([*fields, (_low(bits, _ELEMENTS_BITS),), (), bits >> _ELEMENTS_BITS, in_handler])
+            return cls._make([*fields, (_low(bits, _ELEMENTS_BITS),), (), bits >> _ELEMENTS_BITS, *flags])
         numbers = _unpack_numbers(bits)
-        return cls._make([*fields, numbers[:axes], numbers[axes:], None, in_handler])
+        return cls._make([*fields, numbers[:axes], numbers[axes:], None, *flags])
 
     @property
     def data(self) -> str:
@@ -148,6 +152,8 @@ class Signature(NamedTuple):
             parts.append(f"root {self.root}")
         if self.algorithm:
             parts.append(f"algorithm {self.algorithm}")
+        if self.compress:
+            parts.append(f"compress {self.compress}")
         for place, name in enumerate(OPERATIONS[self.operation][: len(self.details)]):
             value = list(self.details[place:]) if name.startswith("*") else self.details[place]
             parts.append(f"{name.lstrip('*')} {_SHOWN.get(name, str)(value)}")

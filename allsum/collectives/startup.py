@@ -25,9 +25,10 @@ from allsum.errors import CudaNotAvailableError
 from allsum.launch.environment import Placement, find_placement
 from allsum.runtime.devices import call, get_gpu, gpu_count, parse_device
 
-TRANSPORTS = ("auto", "ipc", "shm", *ENGINES)
+_ON_ONE_MACHINE = ("ipc", "host", "shm")
+TRANSPORTS = ("auto", *_ON_ONE_MACHINE, *ENGINES)
 
-_DEVICE_OF = {"ipc": "cuda", "nccl": "cuda", "shm": "cpu", "mpi": "cpu", "gloo": "cpu"}
+_DEVICE_OF = {"ipc": "cuda", "host": "cuda", "nccl": "cuda", "shm": "cpu", "mpi": "cpu", "gloo": "cpu"}
 
 _generations = itertools.count()  # ranks call init in the same order, so their nth calls meet
 
@@ -46,10 +47,11 @@ def init(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". The chosen GPU becomes this thread's current one.
     `timeout` is how many seconds a rank waits for the others, at start-up and in each call.
-    `transport` is "auto", or "ipc", "shm", "nccl", "mpi" or "gloo" to force it.
+    `transport` is "auto", or "ipc", "host", "shm", "nccl", "mpi" or "gloo" to force it.
     In place of a launcher's ranks, join those of `mpi_comm`, or be `rank` of `size` that meet in a key-value `store`.
     """
     timeout_seconds, (source, chosen) = resolve_timeout(timeout), resolve_transport(transport)
+    settings.most_blocks()
     gpu = choose_gpu(device, 0, transport)  # so that a bad one is refused before any wait
     placement = None
     if store is not None or rank is not None or size is not None:
@@ -60,7 +62,7 @@ def init(
         group, local_rank, local_size = _from_mpi(mpi_comm, timeout_seconds, chosen)
     else:
         group, local_rank, local_size = _from_launcher(placement := find_placement(), timeout_seconds, chosen)
-    if local_size < len(group.members) and chosen in ("ipc", "shm"):
+    if local_size < len(group.members) and chosen in _ON_ONE_MACHINE:
         raise ValueError(
             f"{source} is {chosen!r}, which cannot leave a machine, and this one has {local_size} of the "
             f"job's {len(group.members)} ranks; expected one of auto, {', '.join(ENGINES)}"
@@ -80,7 +82,10 @@ def start(group: Group) -> Communicator:
 
 def _use(gpu: int | None) -> None:
     if gpu is not None:
-        call("cuCtxSetCurrent", get_gpu(gpu).context)  # CuPy and PyTorch follow it
+        call("cuCtxSetCurrent", get_gpu(gpu).context)
+        # CuPy follows that. PyTorch may not: it remembers a device that it was told of before that had a context.
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.set_device(gpu)
 
 
 def _from_launcher(placement: Placement, timeout_seconds: float, transport: str) -> tuple[Group, int, int]:
@@ -89,7 +94,7 @@ def _from_launcher(placement: Placement, timeout_seconds: float, transport: str)
     job.introduce(placement.job, placement.size)
     job.tell_launcher = functools.partial(tell_of_evictions, placement)
     group = Group(f"{placement.job}/{generation}", job, members, None, timeout_seconds, transport)
-    if placement.local_size < placement.size and transport not in ("ipc", "shm"):
+    if placement.local_size < placement.size and transport not in _ON_ONE_MACHINE:
         from allsum.collectives.bootstrap import network
 
         # Ranks are neighbours if one launcher started them, and their Unix sockets can reach each other.

@@ -25,17 +25,15 @@ def visible_gpus(environment: Mapping[str, str]) -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        near_cpus = [_near_cpus(pynvml, handle) for handle in handles]
-        # NVML counts in PCI order. CUDA puts faster models first unless told otherwise.
-        models = {pynvml.nvmlDeviceGetName(handle) for handle in handles}
-        same_order = len(models) == 1 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        found = list(filter(None, (_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount()))))
     except pynvml.NVMLError as error:
         raise OSError(f"NVML cannot list the GPUs: {error}") from None
     finally:
         pynvml.nvmlShutdown()
 
+    uuids, models, near_cpus = ([each[field] for each in found] for field in range(3))
+    # NVML counts in PCI order. CUDA puts faster models first unless told otherwise.
+    same_order = len(set(models)) == 1 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     labels = map(str, range(len(uuids))) if visible is None else map(str.strip, visible.split(","))
     gpus = []
     for label in labels:
@@ -58,6 +56,15 @@ def _has_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def _describe(pynvml: Any, index: int) -> tuple[Any, ...] | None:
+    """The UUID, the model and the near CPUs. None for a GPU that is forbidden or lost, which CUDA does not count."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), _near_cpus(pynvml, handle)
+    except pynvml.NVMLError:
+        return None
 
 
 def _near_cpus(pynvml: Any, handle: Any) -> frozenset[int]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from allsum.runtime import call_path, jax_arrays
-from allsum.runtime.devices import device_name, get_gpu, parse_device
+from allsum.runtime.devices import device_name, get_gpu, on_gpu, parse_device
 from allsum.runtime.dtypes import DType, resolve_dtype
 from allsum.runtime.foreign import adopt
 from allsum.runtime.layout import Layout, raw_elements
@@ -151,10 +151,11 @@ def to_device(x: Array, device: str) -> Array:
         return array
     cupy = import_cupy()
     if gpu is None:
-        with cupy.cuda.Device(layout.gpu):
+        assert layout.gpu is not None
+        with on_gpu(layout.gpu):
             return cupy.asnumpy(array)
     if layout.gpu is None:
-        with cupy.cuda.Device(gpu):
+        with on_gpu(gpu):
             return cupy.asarray(array, cupy_dtype(layout.dtype), blocking=True)
     return _between_gpus(array, layout.gpu, gpu)
 
@@ -162,13 +163,13 @@ def to_device(x: Array, device: str) -> Array:
 def _between_gpus(array: Array, source: int, target: int) -> Array:
     """Copy in the order of both GPUs' current streams. CuPy puts the copy on the target's, and orders nothing."""
     cuda = import_cupy().cuda
-    with cuda.Device(source):
+    with on_gpu(source):
         dense = array.astype(array.dtype, order="C", copy=False)  # `copy` would do this after the event
         written = cuda.get_current_stream().record()
-    with cuda.Device(target):
+    with on_gpu(target):
         cuda.get_current_stream().wait_event(written)
         moved = dense.copy()
         read = cuda.get_current_stream().record()
-    with cuda.Device(source):
+    with on_gpu(source):
         cuda.get_current_stream().wait_event(read)  # before anything overwrites `dense`, or the pool reuses it
     return moved

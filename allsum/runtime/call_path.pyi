@@ -23,6 +23,12 @@ def stream_handle(stream: Any, reader: Any, /) -> int: ...
 def is_capturing(stream: int, /) -> bool:
     """Whether work on `stream` goes into a CUDA graph."""
 
+def allocation_id(address: int, /) -> int:
+    """Unlike that of any other GPU allocation that the process ever makes. 0 if the address is in none."""
+
+def launch_together(launches: tuple[tuple[Launch, int, bytes, int], ...], /) -> None:
+    """Each with its blocks, its parameters and its stream. No other Python thread runs meanwhile."""
+
 def join_streams(context: int, waiter: int, awaited: int, event: int, /) -> None:
     """Make later work on `waiter` follow all that is now on `awaited`."""
 
@@ -32,7 +38,9 @@ def is_event_done(context: int, event: int, /) -> bool: ...
 def encode_signature(head: int, head_bits: int, axes: int, numbers: tuple[int, ...], /) -> tuple[int, int] | None:
     """A signature's high and low words, or None if the numbers do not fit."""
 
-def pack_place(workspaces: tuple[int, ...], rank: int, channels: int, status: int, halted: int, /) -> bytes: ...
+def pack_place(
+    workspaces: tuple[int, ...], rank: int, channels: int, states: int, status: int, halted: int, /
+) -> bytes: ...
 def pack_extent(sizing: Any, input_bytes: int, signature: tuple[int, int], /) -> tuple[int, bytes, bytes]:
     """The number of blocks, the `Extent`, and the spans."""
 
@@ -130,13 +138,15 @@ class FixedPlan:
     def run(self, stream: Any, /) -> None: ...
 
 class PlanCache:
-    """A subclass has `make(call, arrays, shared)`, which returns a `Plan`."""
+    """A subclass has `make(call, arrays, access)`, which returns a `Plan`."""
 
     def __init__(self, calls: Calls, /) -> None: ...
     def run(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> Any:
         """Make the call, and return its outputs: None, one array, or a tuple. adapters.py gets what is not plain."""
-    def set_segments(self, bounds: tuple[tuple[int, int], ...], /) -> None:
-        """Say where the arrays lie that peers can address."""
+    def set_segments(self, segments: tuple[Any, ...], /) -> None:
+        """Say where the arrays lie that peers can address, each as a `Segment` of memory/segments.py."""
+    def set_capture(self, table_for: Callable[[int, int], int] | None, /) -> None:
+        """While it is set, any input on a GPU counts as readable. A captured call asks it for a table."""
     def clear(self) -> None: ...
 
 class PreparedCall:

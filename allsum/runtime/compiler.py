@@ -1,5 +1,6 @@
 """Compile C++ templates at first use: with NVRTC for a GPU, with the system's compiler for the CPU."""
 
+import dataclasses
 import functools
 import json
 import platform
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allsum import settings
-from allsum.errors import AllsumError
+from allsum.errors import AllsumError, CudaNotAvailableError
 from allsum.runtime.cache import SOURCE_ROOT, cached_entry, source_digest
 from allsum.runtime.devices import missing_package
 
@@ -20,6 +21,12 @@ HOST_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-
 
 # Without the last, NVRTC takes some generic lambdas for host code.
 _NVRTC_FLAGS = ("--std=c++17", "--ftz=false", "--ptxas-options=-v", "--device-as-default-execution-space")
+# The name of this variable tells the size of a kernel's parameter, which only drivers from 550 on can be asked for.
+_SIZE_PROBE = """
+template <class Kernel> constexpr unsigned allsum_parameter_bytes = 0;
+template <class First, class... Rest> constexpr unsigned allsum_parameter_bytes<void(First, Rest...)> = sizeof(First);
+template <unsigned> __device__ char allsum_probe;
+"""
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,19 @@ class KernelSource:
     header: str  # relative to the package
     expression: str
     prelude: str = ""  # C++ that follows the header, for aliases or a struct of options that `expression` names
+    macros: tuple[str, ...] = ()  # definitions that precede the header, such as "ALLSUM_THREADS 320"
 
     @property
     def text(self) -> str:
-        return f'#include "{self.header}"\n{self.prelude}\n'
+        definitions = "".join(f"#define {macro}\n" for macro in self.macros)
+        return f'{definitions}#include "{self.header}"\n{self.prelude}\n'
 
 
 @dataclass(frozen=True)
 class Binary:
     code: bytes
     symbol: str
+    parameter_bytes: int
     log: str  # what NVRTC and ptxas said, with the use of registers
 
     @property
@@ -57,16 +67,30 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def compile_for_capability(source: KernelSource, capability: tuple[int, int]) -> Binary:
+    """For a GPU that is newer than NVRTC, this is PTX, which the driver compiles."""
+    version = ".".join(map(str, nvrtc_version()))
+    from cuda.bindings import nvrtc
+
+    wanted = 10 * capability[0] + capability[1]
+    if not (usable := [arch for arch in nvrtc.nvrtcGetSupportedArchs()[1] if arch <= wanted]):
+        raise CudaNotAvailableError(
+            f"CUDA not available: NVRTC {version} cannot compile for sm_{wanted}. "
+            "Install allsum[cu12] in place of [cu13]"
+        )
+    return compile_for_gpu(source, f"sm_{max(usable)}", "cubin" if wanted in usable else "ptx")
+
+
 def compile_for_gpu(source: KernelSource, arch: str, target: str = "cubin") -> Binary:
     """Compile to "cubin" or "ptx" for an architecture such as "sm_90" or "sm_90a". It needs no GPU."""
 
     def build(path: Path) -> None:
         binary = _run_nvrtc(source, arch, target)
-        path.write_bytes(json.dumps({"symbol": binary.symbol, "log": binary.log}).encode() + b"\n" + binary.code)
+        path.write_bytes(json.dumps(dataclasses.asdict(binary) | {"code": None}).encode() + b"\n" + binary.code)
 
-    key = (source_digest(source.text), source.expression, arch, _NVRTC_FLAGS, target, nvrtc_version())
+    key = (source_digest(source.text), source.expression, arch, _NVRTC_FLAGS, _SIZE_PROBE, target, nvrtc_version())
     description, _, code = cached_entry(key, ".kernel", build).content.partition(b"\n")
-    return Binary(code, **json.loads(description))
+    return Binary(**json.loads(description) | {"code": code})
 
 
 def _run_nvrtc(source: KernelSource, arch: str, target: str) -> Binary:
@@ -80,14 +104,17 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str) -> Binary:
 
     flags = [flag.encode() for flag in (*_NVRTC_FLAGS, f"--gpu-architecture={arch}", f"--include-path={SOURCE_ROOT}")]
     expression = source.expression.encode()
-    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], [])
+    probe = b"&allsum_probe<allsum_parameter_bytes<decltype(%b)>>" % expression
+    _, program = nvrtc.nvrtcCreateProgram((source.text + _SIZE_PROBE).encode(), b"kernel.cu", 0, [], [])
     try:
         nvrtc.nvrtcAddNameExpression(program, expression)
+        nvrtc.nvrtcAddNameExpression(program, probe)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise AllsumError(f"{source.expression} does not compile for {arch} ({status.name}):\n{log}")
-        return Binary(fetch(target.upper()), nvrtc.nvrtcGetLoweredName(program, expression)[1].decode(), log)
+        symbol, size = (nvrtc.nvrtcGetLoweredName(program, name)[1].decode() for name in (expression, probe))
+        return Binary(fetch(target.upper()), symbol, int(re.findall(r"ILj(\d+)E", size)[0]), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -14,6 +14,9 @@ from typing import Any, NoReturn
 from allsum.errors import AllsumError, CudaNotAvailableError
 
 OLDEST_CAPABILITY = (7, 0)  # scoped loads, stores and fences
+OLDEST_DRIVER = (12, 1)  # more than 4 KiB of a kernel's parameters
+
+_OUT_OF_MEMORY = 2  # of CUresult
 
 
 @functools.cache
@@ -31,8 +34,12 @@ def error_name(status: int) -> str:
     return name.value.decode() if name.value else f"CUDA error {int(status)}"
 
 
+class OutOfMemoryError(AllsumError):
+    """The driver is out of memory, or of channels."""
+
+
 def raise_failure(what: str, status: int) -> NoReturn:
-    raise AllsumError(f"{what} failed with {error_name(status)}")
+    raise (OutOfMemoryError if status == _OUT_OF_MEMORY else AllsumError)(f"{what} failed with {error_name(status)}")
 
 
 def _count_gpus() -> int:
@@ -67,6 +74,9 @@ def missing_package(package: str) -> CudaNotAvailableError:
 def driver() -> Any:
     """The module `cuda.bindings.driver`, started."""
     _count_gpus()
+    if driver_version() < OLDEST_DRIVER:
+        found, needed = (".".join(map(str, version)) for version in (driver_version(), OLDEST_DRIVER))
+        raise CudaNotAvailableError(f"CUDA not available: the driver is for CUDA {found}, and allsum needs {needed}")
     try:
         from cuda.bindings import driver as bindings
     except ImportError:
@@ -86,7 +96,8 @@ def call(function: str, *arguments: Any) -> Any:
 class Gpu:
     index: int
     name: str
-    uuid: str
+    uuid: str  # a MIG slice has its own
+    bus_id: str  # its PCI address, which slices share
     capability: tuple[int, int]
     multiprocessors: int
 
@@ -113,6 +124,14 @@ def gpu_attribute(index: int, name: str) -> int:
     return call("cuDeviceGetAttribute", getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), index)
 
 
+def _uuid_of(index: int) -> str:
+    """By its symbol, since the bindings of CUDA 12 give this name to the older call, which all slices answer alike."""
+    raw = ctypes.create_string_buffer(16)
+    if status := driver_library().cuDeviceGetUuid_v2(raw, index):
+        raise_failure("cuDeviceGetUuid_v2", status)
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+
 @functools.cache
 def get_gpu(index: int) -> Gpu:
     if index >= (count := _count_gpus()):
@@ -121,13 +140,19 @@ def get_gpu(index: int) -> Gpu:
     gpu = Gpu(
         index=index,
         name=call("cuDeviceGetName", 256, index).partition(b"\0")[0].decode(),
-        uuid=f"GPU-{uuid.UUID(bytes=bytes(call('cuDeviceGetUuid', index).bytes))}",
+        uuid=_uuid_of(index),
+        bus_id=call("cuDeviceGetPCIBusId", 32, index).partition(b"\0")[0].decode(),
         capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
     )
     if gpu.capability < OLDEST_CAPABILITY:
         raise CudaNotAvailableError(f"CUDA not available: {gpu.name} is {gpu.arch}, and allsum needs sm_70 or later")
     return gpu
+
+
+def on_gpu(index: int) -> contextlib.AbstractContextManager[None]:
+    """CuPy and PyTorch follow it. In a thread with no context, their own guards would open one on GPU 0."""
+    return get_gpu(index).current()
 
 
 def parse_device(device: object, argument: str = "device") -> int | None:

@@ -1,9 +1,11 @@
 """Take the arrays of other libraries, through DLPack or the CUDA array interface, as NumPy or CuPy arrays."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
+from allsum.runtime.devices import on_gpu
 from allsum.runtime.libraries import import_cupy
 from allsum.runtime.plain import require_unqualified
 
@@ -39,5 +41,5 @@ def _from_cuda_array_interface(array: Any, name: str) -> Any:
     pointer, _ = interface["data"]
     gpu = cupy.cuda.runtime.pointerGetAttributes(pointer).device if pointer else -1  # negative if no GPU owns it
     # With another GPU current, `asarray` would copy the array there, and wait for that GPU's default stream.
-    with cupy.cuda.Device(gpu if gpu >= 0 else None):
+    with on_gpu(gpu) if gpu >= 0 else contextlib.nullcontext():
         return cupy.asarray(array)

@@ -7,15 +7,20 @@ then packs the struct and makes one driver call, from the compiled call path.
 import ctypes
 import functools
 import struct
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 from allsum.errors import AllsumError
 from allsum.runtime import call_path
-from allsum.runtime.compiler import KernelSource, compile_for_gpu
+from allsum.runtime.compiler import KernelSource, compile_for_capability, compile_for_gpu
 from allsum.runtime.devices import Gpu, call, driver, driver_library
 
 Dimensions = int | tuple[int, ...]
+
+# Loading a kernel waits for those that run, and meanwhile keeps other threads from launching. So hold this to launch
+# kernels that wait for each other.
+LOADING = threading.Lock()
 
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: an id and a 64-byte union
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
@@ -58,11 +63,12 @@ class Kernel:
 @functools.cache
 def load_kernel(source: KernelSource, gpu: Gpu, arch: str | None = None) -> Kernel:
     """Compile `source` or find it in the cache, and load it. `arch` may be a variant of the GPU's, such as "sm_90a"."""
-    binary = compile_for_gpu(source, arch or gpu.arch)
-    with gpu.current():
+    binary = (
+        compile_for_gpu(source, arch) if arch and arch != gpu.arch else compile_for_capability(source, gpu.capability)
+    )
+    with LOADING, gpu.current():
         function = call("cuModuleGetFunction", call("cuModuleLoadData", binary.code), binary.symbol.encode())
-        _, parameter_bytes = call("cuFuncGetParamInfo", function, 0)
-    return Kernel(source, gpu, function, parameter_bytes)
+    return Kernel(source, gpu, function, binary.parameter_bytes)
 
 
 class _Config(ctypes.Structure):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allsum.runtime.devices import device_name, driver, missing_package
+from allsum.runtime.devices import device_name, driver, missing_package, on_gpu
 from allsum.runtime.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -119,7 +119,7 @@ class _CuPy(Library):
     @contextlib.contextmanager
     def on_stream(self, gpu: Any, stream: Any) -> Iterator[None]:
         cuda = import_cupy().cuda
-        with cuda.Device(gpu):
+        with on_gpu(gpu):
             current = stream is None or stream == self.current_handle(gpu)
             with contextlib.nullcontext() if current else cuda.Stream.from_external(_StreamHandle(stream)):
                 yield
@@ -157,10 +157,14 @@ class _PyTorch(Library):
             return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device_name(gpu))
 
     def on_stream(self, gpu: Any, stream: Any) -> contextlib.AbstractContextManager[Any]:
-        if gpu is None or stream == self.current_handle(gpu):
-            return contextlib.nullcontext()
+        is_current = gpu is None or stream == self.current_handle(gpu)
+        return contextlib.nullcontext() if is_current else self._on_other_stream(gpu, stream)
+
+    @contextlib.contextmanager
+    def _on_other_stream(self, gpu: int, stream: int) -> Iterator[None]:
         cuda = sys.modules["torch"].cuda
-        return cuda.stream(cuda.ExternalStream(stream, gpu) if stream else cuda.default_stream(gpu))
+        with on_gpu(gpu), cuda.stream(cuda.ExternalStream(stream, gpu) if stream else cuda.default_stream(gpu)):
+            yield
 
     def allocator(self, shape: Shape, dtype: DType, gpu: int | None) -> Callable[[], Any]:
         torch = sys.modules["torch"]

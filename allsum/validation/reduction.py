@@ -10,6 +10,7 @@ from allsum.runtime.arrays import Array, to_device, wrap_bytes
 from allsum.runtime.dtypes import DType, resolve_dtype
 from allsum.runtime.libraries import PYTORCH
 from allsum.validation.chunks import host_chunks, readable
+from allsum.validation.compression import in_whole_blocks, through_int8
 from allsum.validation.inputs import MANTISSA_BITS, real_part, whole_number
 
 Values = np.ndarray[Any, Any]
@@ -43,7 +44,7 @@ def defined_ops(dtype: DType) -> list[str]:
     return list(_OPS.get(dtype.kind, ()))
 
 
-def reference_all_reduce(inputs: Iterable[Array], op: str = "sum") -> Array:
+def reference_all_reduce(inputs: Iterable[Array], op: str = "sum", *, compress: str | None = None) -> Array:
     """The exact result of an all-reduce of `inputs`, which holds each rank's array in rank order.
 
     It is computed on the host, and returned in the library and on the device of the first input.
@@ -62,26 +63,34 @@ def reference_all_reduce(inputs: Iterable[Array], op: str = "sum") -> Array:
     if op not in ops:
         raise ValueError(f"op is {op!r}; expected one of {', '.join(ops)} for {first.dtype}")
 
+    if compress not in (None, "int8"):
+        raise ValueError(f"compress is {compress!r}; expected None or 'int8'")
+    if compress and (op not in _SUMS or first.dtype.kind != "float"):
+        raise ValueError(f"compress is {compress!r} with {op} of {first.dtype}; expected sum or avg of floats")
+
     result, done = np.empty(first.size, first.dtype.numpy), 0
+    readers = (in_whole_blocks(host_chunks(*array)) if compress else host_chunks(*array) for array in arrays)
     with np.errstate(all="ignore"):
-        for chunks in zip(*(host_chunks(*array) for array in arrays), strict=True):
-            result[done : done + chunks[0].size] = _reduce(chunks, op, first.dtype)
+        for chunks in zip(*readers, strict=True):
+            result[done : done + chunks[0].size] = _reduce(
+                chunks, op, first.dtype, through_int8 if compress else np.asarray
+            )
             done += chunks[0].size
     if first.library is PYTORCH:
         return to_device(wrap_bytes(result.view(np.uint8), PYTORCH, first.shape, first.dtype), first.device)
     return to_device(result.reshape(first.shape), first.device)
 
 
-def _reduce(chunks: tuple[Values, ...], op: str, dtype: DType) -> Values:
+def _reduce(chunks: tuple[Values, ...], op: str, dtype: DType, as_sent: Callable[[Values], Values]) -> Values:
     combine, ranks = _OPS[dtype.kind][op], len(chunks)
-    level = [_widen(chunk, op, dtype) for chunk in chunks]
+    level = [as_sent(_widen(chunk, op, dtype)) for chunk in chunks]
     while len(level) > 1:
         pairs = len(level) // 2
         level = [combine(level[2 * pair], level[2 * pair + 1]) for pair in range(pairs)] + level[2 * pairs :]
     total = level[0]
     if op == "avg":
         total = total / ranks if total.dtype.kind == "f" else (total - np.fmod(total, ranks)) // ranks
-    return total.astype(real_part(dtype).numpy, copy=False).view(dtype.numpy)
+    return as_sent(total).astype(real_part(dtype).numpy, copy=False).view(dtype.numpy)
 
 
 def _widen(chunk: Values, op: str, dtype: DType) -> Values:

@@ -1,9 +1,8 @@
 """`allsum bench counters`, `straggler`, `check_same` and `heal`."""
 
-import dataclasses
-
 import pytest
 
+from allsum.bench.watching.counters import without_counters
 from allsum.runtime.compiler import compile_for_gpu
 from tests.bench.helpers import DEVICES, measured
 from tests.collectives.programs import collective
@@ -18,7 +17,7 @@ def test_calls_are_timed_with_and_without_counters_and_traced(tmp_path, device):
 
 def test_the_kernel_without_counters_has_none():
     counted = collective(2, "all_reduce", 256).source
-    sources = counted, dataclasses.replace(counted, header="bench/watching/uncounted.cuh")
+    sources = counted, without_counters(counted)
     assert [b"globaltimer" in compile_for_gpu(each, "sm_90", "ptx").code for each in sources] == [True, False]
 
 

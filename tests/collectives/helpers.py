@@ -88,6 +88,11 @@ def all_reduce_guarded(comm, inputs, op="sum", algorithm=None, offset=0):
     return out.read()
 
 
+def for_shared_arrays(world):
+    """The algorithm of a large all-reduce on `comm.empty`."""
+    return "staged" if getattr(world, "transport", None) == "host" else "direct"
+
+
 def transport_of(comm):
     return comm._membership.transports[comm._membership.group.gpu]
 

@@ -36,6 +36,8 @@ class Job:
         self.folder = Path(self._scratch.name)
         started = [rank for rank in range(ranks) if rank != absent]
         options = {"device": BACKENDS[world.backend]["device"], "timeout": timeout}
+        if getattr(world, "transport", None) == "host":
+            options["transport"] = "host"
         (self.folder / "job").write_bytes(cloudpickle.dumps((function, before_init, options, len(started))))
         with queues_for(world.backend):
             self.processes = {rank: self._start(rank, ranks) for rank in started}

@@ -5,26 +5,31 @@ import functools
 from allsum.collectives.algorithms import container as containers
 from allsum.collectives.algorithms import exchange as exchanges
 from allsum.collectives.algorithms import rms_norm as fused
-from allsum.collectives.algorithms.device.workspace import Geometry
 from allsum.collectives.algorithms.selection import Call, Target
 from allsum.collectives.algorithms.table import select
-from allsum.collectives.algorithms.tuning import Hardware, block_budget, default_tuning
+from allsum.collectives.algorithms.tuning import default_tuning
 from allsum.collectives.ops.basic import Collective
 from allsum.collectives.ops.containers import bundle
 from allsum.collectives.ops.rms_norm import request_for
-from allsum.collectives.requests import PATTERNS, Container, Part, Transfer, World
+from allsum.collectives.requests import PATTERNS, Access, Container, Part, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.dtypes import resolve_dtype
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
+from tests.collectives.machines import one_gpu
 
 ADDRESS = 1 << 20
 
 
+def target_on(machine, rank=0):
+    geometry = machine.geometry(machine.block_budget)
+    place = call_path.pack_place((ADDRESS,) * geometry.ranks, rank, geometry.channels, ADDRESS, ADDRESS, ADDRESS)
+    return Target(geometry, default_tuning(machine.hardware), True, rank, place)
+
+
 def gpu_target(ranks):
-    geometry = Geometry.for_gpu(ranks, block_budget(ranks, 132))
-    place = call_path.pack_place((ADDRESS,) * ranks, 0, geometry.channels, ADDRESS, ADDRESS)
-    return Target(geometry, default_tuning(Hardware("a GPU", ranks, 1)), True, 0, place)
+    """For a machine of machines.py, or for that many ranks on one GPU."""
+    return target_on(one_gpu(ranks) if isinstance(ranks, int) else ranks)
 
 
 def vector(length, dtype="float32", step=1):
@@ -36,10 +41,11 @@ def request(name, world, layout, op="sum", root=0, **options):
     return Collective(world, PATTERNS[name], op=op, root=root, **options).request(layout)
 
 
-def collective(ranks, name, length, dtype="float32", step=1, shared=False, **options):
-    x = vector(length, dtype, step)
-    made = request(name, World(0, ranks), x[1], **options)
-    return select(Call(gpu_target(ranks), made, x, vector(made.result_shape[0], dtype, step), shared))
+def collective(ranks, name, length, dtype="float32", step=1, access=Access.PRIVATE, in_place=False, **options):
+    x, target = vector(length, dtype, step), gpu_target(ranks)
+    made = request(name, World(0, target.geometry.ranks), x[1], **options)
+    out = ADDRESS + (not in_place) * (1 << 40), vector(made.result_shape[0], dtype, step)[1]
+    return select(Call(target, made, x, out, access))
 
 
 def container_launches(target, name, pairs, algorithm=None):
@@ -61,5 +67,6 @@ def exchange(ranks, length):
 def rms_norm(ranks, rows, width, weight_dtype="bfloat16"):
     x = ADDRESS, Layout((rows, width), (2 * width, 2), resolve_dtype("bfloat16"), 0, NUMPY)
     weight = vector(width, weight_dtype)
-    call = Call(gpu_target(ranks), request_for(World(0, ranks), x[1], 1e-6, weight[1].dtype), x, x)
+    target = gpu_target(ranks)
+    call = Call(target, request_for(World(0, target.geometry.ranks), x[1], 1e-6, weight[1].dtype), x, x)
     return fused.launch_for(call, [(x, 1), (weight, 2), (x, 4)], 1e-6)

@@ -9,6 +9,7 @@ from tests.collectives.helpers import (
     Guarded,
     all_reduce_guarded,
     assert_same_bits,
+    for_shared_arrays,
     get,
     inputs_of,
     put,
@@ -123,7 +124,7 @@ def test_a_shared_array_on_one_rank_and_an_ordinary_one_on_another(world, count)
         assert_same_bits(plan(), reference_all_reduce(inputs))
         return plan.algorithm == "direct"
 
-    assert world.run(check) == [True, False, True]
+    assert world.run(check) == [world.transport != "host", False, world.transport != "host"]
 
 
 def test_shared_arrays_may_lie_at_different_places_on_each_rank(world):
@@ -133,10 +134,10 @@ def test_shared_arrays_may_lie_at_different_places_on_each_rank(world):
         x, out = pools[comm.rank % 2][4 * comm.rank :][:count], pools[1 - comm.rank % 2][:count]
         x[...] = put(comm, inputs[comm.rank])
         plan = comm.plan("all_reduce", x, out=out)
-        assert plan.algorithm == "direct"
         assert_same_bits(plan(), reference_all_reduce(inputs))
+        return plan.algorithm
 
-    world.run(check)
+    assert world.run(check) == [for_shared_arrays(world)] * 3
 
 
 def test_both_ends_of_more_than_2_gib_arrive(threads):
@@ -167,7 +168,7 @@ def test_round_numbers_wrap(threads, start, algorithm):
         transport = transport_of(comm)
         geometry = transport.target.geometry
         for channel in range(geometry.channels):
-            address = transport.workspaces[comm.rank].address + channel * geometry.channel_bytes
+            address = transport.channel_states + channel * geometry.state_bytes
             transport.memory.write(address, struct.pack("IIQ", start, start, start))
         comm.barrier()
         # Growing messages reach slots that still hold zeros, which look like round 0.
@@ -188,7 +189,7 @@ def test_a_plan_repeats_the_call_on_new_values(world):
             assert_same_bits(plan(), reference_all_reduce(inputs))
         return plan.transport
 
-    assert world.run(check) == ["ipc" if world.on_gpu else "shm"] * 3
+    assert world.run(check) == [world.transport] * 3
 
 
 def test_the_algorithm_follows_the_size_and_the_memory(threads):
@@ -199,7 +200,7 @@ def test_the_algorithm_follows_the_size_and_the_memory(threads):
         plans += [comm.plan("all_reduce", large, algorithm=name, out=large) for name in ("packet", "direct")]
         return [plan.algorithm for plan in plans]
 
-    assert threads.run(check)[0] == ["packet", "staged", "direct", "packet", "staged"]
+    assert threads.run(check)[0] == ["packet", "staged", for_shared_arrays(threads), "packet", "staged"]
 
 
 def test_host_arrays_of_every_library_work_on_any_communicator(threads):

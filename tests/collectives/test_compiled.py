@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from allsum.collectives.requests import Access
 from allsum.runtime.compiler import compile_for_gpu
+from tests.collectives.machines import GEFORCE_PAIR, NVSWITCH, TWO_SOCKETS, without_peer_access
 from tests.collectives.programs import collective, container, exchange, rms_norm
 
 LARGE = 1 << 24
@@ -12,9 +14,20 @@ FAMILIES = {
     "one shot": lambda: collective(8, "all_reduce", 256),
     "two shots": lambda: collective(8, "all_reduce", 1 << 17, dtype="bfloat16"),
     "staged": lambda: collective(4, "all_reduce", LARGE, dtype="bfloat16"),
-    "direct": lambda: collective(8, "all_reduce", LARGE, shared=True),
+    "direct": lambda: collective(8, "all_reduce", LARGE, access=Access.WRITABLE),
+    "reading one shot": lambda: collective(4, "all_reduce", 1 << 17, access=Access.READABLE),
+    "reading two shots": lambda: collective(8, "all_reduce", LARGE, "bfloat16", access=Access.READABLE),
+    "reading all_gather": lambda: collective(4, "all_gather", LARGE, access=Access.READABLE),
+    "compressed": lambda: collective(GEFORCE_PAIR, "all_reduce", LARGE, "bfloat16", compress="int8"),
+    "compressed between eight": lambda: collective(NVSWITCH, "all_reduce", LARGE, "bfloat16", compress="int8"),
+    "staged between GPUs": lambda: collective(NVSWITCH, "all_reduce", LARGE, "bfloat16"),
+    "relay": lambda: collective(NVSWITCH, "broadcast", LARGE),
+    "islands": lambda: collective(TWO_SOCKETS, "all_reduce", LARGE, "bfloat16"),
+    "packets through the host": lambda: collective(without_peer_access(4), "all_reduce", 4096),
+    "staged through the host": lambda: collective(without_peer_access(4), "all_reduce", LARGE),
+    "staged norm": lambda: rms_norm(8, 1024, 4096),
     "packet reduce_scatter": lambda: collective(4, "reduce_scatter", 256),
-    "packet move": lambda: collective(4, "all_gather", 256),
+    "packet move": lambda: collective(4, "all_to_all", 256),
     "staged reduce_scatter": lambda: collective(2, "reduce_scatter", LARGE),
     "staged spread": lambda: collective(8, "broadcast", LARGE),
     "staged move": lambda: collective(4, "all_to_all", LARGE),
@@ -26,7 +39,7 @@ FAMILIES = {
     "exchange": lambda: exchange(4, LARGE),
 }
 GENERAL = {
-    "ragged": lambda: collective(3, "all_reduce", LARGE + 1, op="max", dtype="float8_e5m2", shared=True),
+    "ragged": lambda: collective(3, "all_reduce", LARGE + 1, op="max", dtype="float8_e5m2", access=Access.WRITABLE),
     "strided": lambda: collective(2, "all_reduce", 64, op="avg", dtype="int64", step=3),
     "strided container": lambda: container(3, "broadcast", 64, step=3),
 }
@@ -76,6 +89,10 @@ def ptx_of(family):
 @pytest.mark.parametrize("family", FAMILIES | GENERAL)
 def test_the_ptx_keeps_the_rules_that_one_gpu_cannot_test(family):
     assert broken_rules(ptx_of(family), has_header=family != "exchange") == []
+
+
+def test_a_header_that_lets_peers_read_an_input_is_acquired():
+    assert "ld.acquire.sys.global.v2.b64" in ptx_of("direct")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from allsum import RankLostError, RankTimeoutError
 from allsum.collectives.health import policy
 from tests.collectives.expected import NAMES, options_for
-from tests.collectives.helpers import failure_of, get, headline, put
+from tests.collectives.helpers import failure_of, for_shared_arrays, get, headline, put
 from tests.collectives.jobs import Job
 
 LARGE = 3 << 20
@@ -93,6 +93,8 @@ def test_a_rank_that_wakes_after_the_timeout_does_not_return_what_it_then_reads(
 
 @pytest.mark.parametrize("fault", ["late", "frozen in mid-call"])
 def test_no_rank_writes_an_array_whose_call_has_raised(processes, fault, tmp_path):
+    algorithm = for_shared_arrays(processes)
+
     def await_file(name):
         while not (tmp_path / name).exists():
             time.sleep(0.01)
@@ -102,7 +104,7 @@ def test_no_rank_writes_an_array_whose_call_has_raised(processes, fault, tmp_pat
         x.fill(1), kept.fill(5)
         plan, sleeper = comm.plan("all_reduce", x, "max", out=x), comm.all_gather_object(os.getpid())[1]
         plan(), comm.synchronize(), comm.barrier()
-        assert plan.algorithm == "direct"
+        assert plan.algorithm == algorithm
         comm.set_timeout(30 if comm.rank else 1)
         if comm.rank:
             await_file("raised") if fault == "late" else threading.Timer(0.1, FAULTS["frozen"], [comm]).start()

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from allsum.bench.collectives.patterns import DELAY
+from allsum.runtime.launch import load_kernel
 from allsum.validation import rank_input
-from tests.collectives.helpers import Guarded, assert_same_bits, put
+from tests.collectives.helpers import Guarded, assert_same_bits, put, transport_of
 
 
 def message(sender, count, seed=0):
@@ -75,3 +77,20 @@ def test_a_planned_sendrecv_between_collectives(world):
         return float(x[0])
 
     assert world.run(check) == [2, 0, 1]
+
+
+@pytest.mark.gpus(1)
+def test_thread_ranks_exchange_while_another_loads_kernels(worlds):
+    """A load waits for the kernels that run, and so must not start between the launches of a send and its recv."""
+
+    def check(comm):
+        x, gpu = put(comm, np.ones(4, "float32")), transport_of(comm).memory.gpu
+        comm.set_timeout(10)
+        for _ in range(300):
+            if comm.rank == 2:
+                load_kernel.__wrapped__(DELAY, gpu)
+            else:
+                comm.send(x, 1) if comm.rank == 0 else comm.recv(x, 0)
+        comm.synchronize()
+
+    worlds["gpu-threads"].run(check)

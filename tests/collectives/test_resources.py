@@ -9,7 +9,8 @@ import pytest
 from allsum.collectives.algorithms.device.workspace import MOST_CPU_RANKS, MOST_GPU_RANKS, Geometry
 from allsum.collectives.algorithms.tuning import block_budget
 from allsum.collectives.memory import gpu as gpu_memory
-from tests.collectives.helpers import get, put
+from tests.collectives.helpers import for_shared_arrays, get, put
+from tests.collectives.machines import BRIDGED_PAIRS, NVSWITCH, TWO_SOCKETS, with_any_ranks, without_peer_access
 
 
 def shared_mappings():
@@ -62,7 +63,7 @@ def test_a_shared_array_serves_after_a_peer_drops_its_own_and_after_close(world)
         comm.close()
         return plan.algorithm, np.unique(get(x + 1)).tolist()
 
-    assert world.run(check) == [("direct", [7])] * 3
+    assert world.run(check) == [(for_shared_arrays(world), [7])] * 3
 
 
 def test_an_array_too_large_fails_on_every_rank_and_the_communicator_lives_on(world):
@@ -77,10 +78,8 @@ def test_an_array_too_large_fails_on_every_rank_and_the_communicator_lives_on(wo
 def test_no_workspace_exceeds_64_mib():
     geometries = [Geometry.for_cpu(ranks) for ranks in range(1, MOST_CPU_RANKS + 1)]
     for ranks in range(1, MOST_GPU_RANKS + 1):
-        geometries += [
-            Geometry.for_gpu(ranks, block_budget(sharing, 132))
-            for sharing in range(1, MOST_GPU_RANKS + 1)
-            if sharing <= 2 or sharing >= ranks
-        ]
+        geometries += [Geometry.for_gpu(ranks, block_budget(sharing, 132)) for sharing in range(ranks, 17)]
+    for machine in (NVSWITCH, BRIDGED_PAIRS, TWO_SOCKETS, without_peer_access(8)):
+        geometries += [each.geometry(each.block_budget) for each in with_any_ranks(machine)]
     assert max(geometry.nbytes for geometry in geometries) <= 64 << 20
     assert min(min(each.packet_bytes, each.stage_bytes, each.chunk_bytes) for each in geometries) > 0

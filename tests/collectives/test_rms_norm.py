@@ -32,8 +32,10 @@ def check_guarded(comm, shape, dtype="bfloat16", weight_dtype=None, offset=0):
     assert_results(comm, [output.read() for output in outputs], expected)
 
 
-# One hop, two hops, several passes, part of a run, the widest fused row; then what takes two calls.
-SHAPES = [(1, 4096), (3, 20, 4096), (9000, 8), (5, 1000), (2, 16384), (2, 16392), (3, 1001), (300, 4096), (0, 64)]
+# In packets: one shot, two shots, several passes, part of a run, and the widest fused row.
+SHAPES = [(1, 4096), (3, 20, 4096), (9000, 8), (5, 1000), (2, 16384)]
+SHAPES += [(300, 4096), (2500, 4096), (1111, 1000), (70, 16384)]  # staged: one window, several, and rows across pieces
+SHAPES += [(2, 16392), (3, 1001), (0, 64)]  # what takes two calls
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -7,9 +7,7 @@ import time
 import numpy as np
 import pytest
 
-import allsum
-from allsum.collectives.bootstrap import machine
-from allsum.collectives.memory.gpu import GpuMemory
+from allsum.collectives.transports import gpu as gpu_transport
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import reference_all_reduce
 from tests.collectives.expected import NAMES, check_collective, expected_result
@@ -192,7 +190,7 @@ def test_pytorch_with_expandable_segments_its_graphs_and_shared_tensors(gpu_proc
 def test_classic_ipc_handles(gpu_processes):
     def check(parent):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(machine, "supports_descriptors", lambda gpu: False)
+            patch.setattr(gpu_transport, "supports_descriptors", lambda gpu: False)
             comm = parent.split(0)
         with comm:
             assert not transport_of(comm).memory.use_descriptors
@@ -203,22 +201,6 @@ def test_classic_ipc_handles(gpu_processes):
         return get(kept).tolist()
 
     assert gpu_processes.run(check) == [[7.0] * 4] * 3
-
-
-def test_a_link_that_damages_the_pattern_is_caught_at_start_up(gpu_processes):
-    def no_nccl():
-        raise allsum.AllsumError("NCCL is missing")
-
-    def check(comm):
-        with pytest.MonkeyPatch.context() as patch:
-            if comm.rank == 1:
-                copy = GpuMemory.copy
-                patch.setattr(GpuMemory, "copy", lambda self, to, source, size: copy(self, to, source, size - 1))
-            patch.setattr("allsum.runtime.nccl.version", no_nccl)
-            with pytest.raises(allsum.AllsumError, match=r"from rank 1 arrived damaged.*NCCL could not take over"):
-                comm.split(0)
-
-    gpu_processes.run(check)
 
 
 def test_nvtx_ranges_surround_calls_on_request(gpu_processes):

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 from allsum.collectives.algorithms import exchange
-from allsum.collectives.algorithms.device.workspace import Geometry, Status
+from allsum.collectives.algorithms.device.workspace import Geometry, Path, Status
 from allsum.collectives.algorithms.selection import Call, Target
 from allsum.collectives.algorithms.table import select
 from allsum.collectives.algorithms.tuning import Hardware, default_tuning
-from allsum.collectives.requests import PATTERNS, Transfer, World
+from allsum.collectives.requests import PATTERNS, Access, Transfer, World
 from allsum.runtime import call_path
 from allsum.runtime.cache import SOURCE_ROOT
 from allsum.runtime.dtypes import FLOAT32, INT32
@@ -23,7 +23,7 @@ from tests.collectives.programs import container_launches, request
 RUNS = 20  # some races show only under some schedules
 # Parameters hold addresses, so the program maps its memory at a fixed one, in a range that ThreadSanitizer allows.
 BASE, REGION_BYTES = 1 << 32, 1 << 20
-STATUS, INPUT, OUTPUT = 1 << 18, 2 << 18, 3 << 18  # in each rank's region, after its workspace
+STATES, STATUS, INPUT, OUTPUT = 2 << 17, 3 << 17, 2 << 18, 3 << 18  # in each rank's region, after its workspace
 DATA = 1024  # in a segment, after its addresses
 
 MAIN = """
@@ -40,8 +40,9 @@ template <class Call> void replay(void (*kernel)(Call), const char* parameters) 
   memcpy(&call, parameters, sizeof call);
   char* region = call.membership.own;
   if constexpr (__is_base_of(Extent, Call)) {  // as the call path does
-    call.input_segment = {reinterpret_cast<uint64*>(region + %(input)d - %(data)d)};
-    call.output_segment = {reinterpret_cast<uint64*>(region + %(output)d - %(data)d)};
+    char *input = region + %(input)d - %(data)d, *output = region + %(output)d - %(data)d;
+    call.input_segment = {reinterpret_cast<uint64*>(input), input};
+    call.output_segment = {reinterpret_cast<uint64*>(output), output};
   }
   memset(region + %(input)d, 0, 1 << 15);  // what a caller does between calls
   memset(region + %(output)d, 0, 1 << 15);
@@ -78,7 +79,7 @@ def programs_of(geometry, rank):
     choose = random.Random(0)
     regions = [BASE + peer * REGION_BYTES for peer in range(ranks)]
     own, world = regions[rank], World(rank, ranks)
-    place = call_path.pack_place(tuple(regions), rank, geometry.channels, own + STATUS, 0)
+    place = call_path.pack_place(tuple(regions), rank, geometry.channels, own + STATES, own + STATUS, 0)
     target = Target(geometry, default_tuning(Hardware("", ranks, 0)), False, rank, place)
 
     def array(segment, count):
@@ -91,7 +92,9 @@ def programs_of(geometry, rank):
 
     for _ in range(120):
         name, count = (
-            choose.choice([*PATTERNS, *["all_reduce"] * 4, "uneven", "sendrecv", "container", "container"]),
+            choose.choice(
+                [*PATTERNS, *["all_reduce"] * 6, "compressed", "uneven", "sendrecv", "container", "container"]
+            ),
             choose.choice([0, 12, 2400]),
         )
         algorithm, ordinary_rank = choose.choice(["packet", "staged", "direct"]), choose.randrange(3 * ranks)
@@ -104,15 +107,31 @@ def programs_of(geometry, rank):
             yield exchange.launch_for(target, [Transfer(*transfer) for transfer in pair])
             continue
         counts = dict.fromkeys(["split_counts", "concat_counts"] * (name == "uneven"), (count // ranks,) * ranks)
-        made = request("all_to_all" if counts else name, world, x[1], root=1, algorithm=algorithm, **counts)
-        yield select(Call(target, made, x, array(OUTPUT, (made.result_shape or [0])[0]), rank != ordinary_rank))
+        name, options = {"uneven": ("all_to_all", counts), "compressed": ("all_reduce", {"compress": "int8"})}.get(
+            name, (name, {})
+        )
+        made = request(name, world, x[1], root=1, algorithm=algorithm, **options)
+        access = choose.choice([Access.READABLE, Access.WRITABLE]) if geometry.path is not Path.HOST else Access.PRIVATE
+        out = array(OUTPUT, (made.result_shape or [0])[0])
+        yield select(Call(target, made, x, out, access if rank != ordinary_rank else Access.PRIVATE))
 
 
-def build(folder, ranks, damage=None):
-    geometry = Geometry(
-        ranks, channels=1, packet_bytes=512, stage_bytes=2048, chunk_bytes=2048
-    )  # small, for many steps
-    assert geometry.nbytes <= STATUS < INPUT - ctypes.sizeof(Status)
+def small(ranks, path=Path.MEMORY, islands=1):
+    """For many steps."""
+    return Geometry(ranks, 1, packet_bytes=512, stage_bytes=512, chunk_bytes=1024, path=path, islands=islands)
+
+
+GEOMETRIES = {
+    "two cores": small(2),
+    "three cores": small(3),
+    "through the host": small(3, Path.HOST),
+    "islands": small(4, Path.PEER, islands=2),
+}
+
+
+def build(folder, geometry, damage=None):
+    ranks = geometry.ranks
+    assert geometry.nbytes <= STATES < STATUS < INPUT - ctypes.sizeof(Status)
     for part in ("collectives/algorithms", "runtime"):
         shutil.copytree(SOURCE_ROOT / part, folder / part)
     if damage:
@@ -128,7 +147,7 @@ def build(folder, ranks, damage=None):
     calls = "".join(f"case {rank}: {''.join(map(replay, programs_of(geometry, rank)))} break;" for rank in range(ranks))
     values = {"calls": calls, "ranks": ranks, "base": BASE, "region": REGION_BYTES, "status": STATUS, "data": DATA}
     (folder / "main.cpp").write_text(MAIN % (values | {"input": INPUT + DATA, "output": OUTPUT + DATA}))
-    compiler = ["c++", "-std=c++17", "-O0", "-fsanitize=thread", "-I.", "main.cpp", "-o", "main", "-pthread"]
+    compiler = ["c++", "-std=c++17", "-O0", "-w", "-fsanitize=thread", "-I.", "main.cpp", "-o", "main", "-pthread"]
     subprocess.run(compiler, cwd=folder, check=True, timeout=240)
 
 
@@ -140,27 +159,24 @@ def run(folder):
     )
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_protocol_has_no_race(tmp_path, ranks):
-    build(tmp_path, ranks)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_the_protocol_has_no_race(tmp_path, geometry):
+    build(tmp_path, GEOMETRIES[geometry])
     for result in (run(tmp_path) for _ in range(RUNS)):
         assert (result.returncode, result.stdout, result.stderr) == (0, "finished\n", "")
 
 
 DAMAGES = {
     "a flag's release": ("device/cpu.cuh", "(address, value, __ATOMIC_RELEASE)", "(address, value, __ATOMIC_RELAXED)"),
-    "the direct algorithm's barrier": ("direct.cuh", "return group.await_readers();", "return true;"),
-    "the barrier after a push": (
-        "staged.cuh",
-        "push(group, call, window);\n      if (!group.barrier()) return false;",
-        "push(group, call, window);\n      group.arrive();\n      if (!group.agree()) return false;",
-    ),
+    "the direct algorithms' barrier": ("direct.cuh", ": group.barrier_after_loads();", ": true;"),
+    "the barrier between phases": ("device/pipeline.cuh", "(group.barrier() &&", "((group.arrive(), group.agree()) &&"),
     "the wait in a barrier": ("device/group.cuh", "< round ? only(peer) : 0", "< round - 1 ? only(peer) : 0"),
-    "the second set of stages": ("device/group.cuh", "stages[barriers % 2]", "stages[0]"),
+    "the second set of stages": ("device/group.cuh", "stages[barriers % Geometry::kStageSets]", "stages[0]"),
+    "the third set of stages": ("device/group.cuh", "barriers % Geometry::kStageSets", "barriers % 2"),
 }
 
 
 @pytest.mark.parametrize("missing", DAMAGES)
 def test_a_race_is_found_without(tmp_path, missing):
-    build(tmp_path, 3, DAMAGES[missing])
+    build(tmp_path, GEOMETRIES["through the host" if "third" in missing else "three cores"], DAMAGES[missing])
     assert any("ThreadSanitizer: data race" in run(tmp_path).stderr for _ in range(RUNS))

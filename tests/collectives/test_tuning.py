@@ -8,6 +8,7 @@ import pytest
 import allsum
 from allsum.collectives.algorithms import tuning as tuning_module
 from allsum.collectives.algorithms.tuning import Hardware, default_tuning, load_tuning, save_tuning, tuning_path
+from allsum.runtime.devices import processor_name
 
 HARDWARE = Hardware("a GPU", ranks=4, gpus=4)
 TUNED = dataclasses.replace(default_tuning(HARDWARE), one_shot_bytes=123)
@@ -83,7 +84,7 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_warning(damage, reason):
 
 def test_a_communicator_follows_the_saved_table():
     def algorithm(comm):
-        return comm.plan("all_reduce", np.ones(4, "float32")).algorithm, Hardware.of([None] * comm.size)
+        return comm.plan("all_reduce", np.ones(4, "float32")).algorithm, Hardware(processor_name(), comm.size, gpus=0)
 
     before, hardware = allsum.spawn(algorithm, 2, threads=True, device="cpu")[0]
     tuning = default_tuning(hardware)

@@ -1,9 +1,13 @@
 """Ranks that outlive a test, so that the suite pays once for starting processes and CUDA."""
 
 import contextlib
+import dataclasses
 import os
+import random
 import socket
+import struct
 import threading
+import time
 import traceback
 from multiprocessing.connection import Client, Listener
 from unittest import mock
@@ -11,6 +15,10 @@ from unittest import mock
 import cloudpickle
 
 import allsum
+from allsum.bench.collectives.patterns import DELAY
+from allsum.collectives.transports.group_launch import BoundKernel
+from allsum.runtime.launch import Launch, load_kernel
+from tests.collectives.helpers import transport_of
 
 TIMEOUT_SECONDS = 90  # ranks wait while one of them compiles
 BACKENDS = {
@@ -19,6 +27,10 @@ BACKENDS = {
     "gpu-threads": {"device": "cuda", "threads": True},
     "gpu-processes": {"device": "cuda", "threads": False},
 }
+
+
+# These borrow the ranks of another.
+THROUGH_HOST = {"gpu-host-threads": "gpu-threads", "gpu-host-processes": "gpu-processes"}
 
 
 def queues_for(backend):
@@ -89,7 +101,12 @@ class World:
     def __init__(self, backend):
         self.backend = backend
         self.on_gpu = backend.startswith("gpu")
+        self.transport = "ipc" if self.on_gpu else "shm"
         self._pool = None
+
+    def __getstate__(self):
+        """So that a rank's function may ask what kind of world it is in."""
+        return vars(self) | {"_pool": None}
 
     def run(self, function, ranks=3):
         if self._pool and (self._pool.busy or len(self._pool.pipes) < ranks):
@@ -106,3 +123,48 @@ class World:
         pool, self._pool = self._pool, None
         if pool and not pool.busy:
             pool.close()
+
+
+class HostWorld:
+    """The ranks of a GPU world, with transport "host". Each is often late by a random time."""
+
+    on_gpu, transport = True, "host"
+
+    def __init__(self, lender):
+        self._lender, self.backend = lender, lender.backend
+
+    def run(self, function, ranks=3):
+        def on_host(parent):
+            parent._membership.group = dataclasses.replace(parent._membership.group, transport="host")
+            with parent.split(0) as comm:
+                return function(_with_delays(comm))
+
+        return self._lender.run(on_host, ranks)
+
+    def spawn(self, function, ranks=3, timeout=TIMEOUT_SECONDS):
+        with mock.patch.dict(os.environ, ALLSUM_TRANSPORT="host"):
+            return self._lender.spawn(lambda comm: function(_with_delays(comm)), ranks, timeout)
+
+    def close(self):
+        pass
+
+
+def _with_delays(comm):
+    """A kernel that idles goes before half of this rank's. A sleep would do nothing: one thread launches for all."""
+    transport, choose = transport_of(comm), random.Random(comm.rank)
+    idle = Launch(load_kernel(DELAY, transport.memory.gpu), "8s", 1, 1)
+    group = transport._group
+
+    def late(part):
+        wait = BoundKernel(idle, 1, struct.pack("q", choose.randrange(200)))
+        return part._replace(kernels=[wait, *part.kernels]) if choose.random() < 0.5 else part
+
+    if group:
+        together = group.launch
+        group.launch = lambda parts, *rest: together(list(map(late, parts)), *rest)
+    else:
+        run = comm._run
+        comm._run = lambda *arguments: (choose.random() < 0.5 and time.sleep(choose.random() / 1000), run(*arguments))[
+            1
+        ]
+    return comm

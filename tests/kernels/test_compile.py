@@ -41,10 +41,9 @@ def test_row_kernels_compile_for_ragged_rows(kernel, arguments):
     assert "warning" not in binary.log, binary.log
 
 
-@pytest.mark.parametrize("arch", [*ARCHES, "sm_75"])
-def test_the_other_kernels_compile_without_spills(arch):
+def other_sources():
     halves = Walk.over((64, 4096), [(16384, 2)] * 5, 2)
-    sources = [
+    return [
         halves.source("elementwise", ["allsum::SwigluBackward", HALF, 8, 3], 16),
         Walk.over((64, 64, 2), [(2, 128, 1), (128, 2, 1)], 1).source("copy", [2], 2),
         optimizer.adamw_source(BFLOAT16, FLOAT32, True, optimizer.CAPACITIES[-1]),
@@ -53,7 +52,11 @@ def test_the_other_kernels_compile_without_spills(arch):
         matvec.matvec_source(BFLOAT16),
         sampling.ARGMAX.source(["allsum::float16"], sampling.ARGMAX.tile(255, FLOAT16, clusters=False)),
     ]
-    assert [compile_for_gpu(source, arch).spilled_bytes for source in sources] == [0] * len(sources)
+
+
+@pytest.mark.parametrize("arch", [*ARCHES, "sm_75"])
+def test_the_other_kernels_compile_without_spills(arch):
+    assert {compile_for_gpu(source, arch).spilled_bytes for source in other_sources()} == {0}
 
 
 @pytest.mark.parametrize("clusters", [False, True])

@@ -4,7 +4,7 @@
 #include <string>
 
 namespace {
-constexpr int kSuccess = 0, kNotSupported = 3;
+constexpr int kSuccess = 0, kNotSupported = 3, kNoPermission = 4;
 int gpus[] = {0, 1, 2, 3};
 }  // namespace
 
@@ -18,6 +18,7 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, int** gpu) {
+  if (std::getenv(("MOCK_FORBIDDEN_" + std::to_string(index)).c_str())) return kNoPermission;
   *gpu = &gpus[index];
   return kSuccess;
 }

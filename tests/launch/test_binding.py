@@ -143,6 +143,14 @@ def test_there_is_a_rank_for_each_visible_gpu(flags, expected):
 
 
 @pytest.mark.usefixtures("four_gpus")
+def test_a_gpu_that_may_not_be_opened_is_left_out(monkeypatch):
+    monkeypatch.setenv("MOCK_FORBIDDEN_0", "1")
+    assert dry_run_column("gpu") == ["0", "1", "2"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,GPU-ab3")
+    assert dry_run_column("gpu") == ["0", "GPU-ab3"]
+
+
+@pytest.mark.usefixtures("four_gpus")
 @pytest.mark.parametrize("visible", ["3,1", "GPU-ab30-cdef,GPU-ab10-cdef"])
 def test_ranks_run_near_their_gpu_and_see_all_visible_ones(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

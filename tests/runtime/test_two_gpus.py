@@ -62,7 +62,6 @@ class TwoGpus:
 
         model.ndarray = ndarray
         model.cuda = SimpleNamespace(
-            Device=model.device,
             get_current_stream=lambda: model.streams[model.current],
             runtime=SimpleNamespace(
                 pointerGetAttributes=lambda pointer: SimpleNamespace(device=model.owners[pointer].data.device_id)
@@ -71,7 +70,7 @@ class TwoGpus:
 
     @contextlib.contextmanager
     def device(self, gpu):
-        before, self.current = self.current, self.current if gpu is None else gpu
+        before, self.current = self.current, gpu
         yield
         self.current = before
 
@@ -88,6 +87,7 @@ def cupy(monkeypatch):
     monkeypatch.setattr(arrays, "get_gpu", lambda index: None)
     for module in (arrays, foreign):
         monkeypatch.setattr(module, "import_cupy", lambda: model)
+        monkeypatch.setattr(module, "on_gpu", model.device)
     return model
 
 

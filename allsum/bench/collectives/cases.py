@@ -8,7 +8,7 @@ from allsum.runtime.dtypes import NUMBERS
 
 REDUCED = -1  # as the source of a piece: the reduction of every rank's input
 
-Arrays: TypeAlias = Literal["ordinary", "shared"]
+Arrays: TypeAlias = Literal["ordinary", "registered", "shared"]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Trial:
-    """A case, and who runs it on which memory. Shared arrays are `comm.empty` for allsum and windows for NCCL."""
+    """A case, and who runs it on which memory. Shared arrays are `comm.empty` for allsum and windows for NCCL.
+
+    Registered ones are ordinary arrays that allsum's peers may read.
+    """
 
     case: Case
     library: str = "allsum"

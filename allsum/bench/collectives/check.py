@@ -3,12 +3,17 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from allsum.bench.collectives import options
 from allsum.bench.collectives.cases import COLLECTIVES, Arrays, Case, Measurement, Method, Trial
 from allsum.bench.collectives.measure import Point, Setup, measure_points
+from allsum.bench.info import describe
 from allsum.bench.ranks.jobs import is_reporter, run_jobs
-from allsum.bench.report import Column, format_bytes, progress, table_header, table_row
+from allsum.bench.report import Column, Report, Row, format_bytes, progress, table_header, table_row
 from allsum.errors import AllsumError, RankError
 
 _LINK_BYTES = 16, 16 << 20
@@ -27,20 +32,29 @@ _VARIANTS: dict[str, tuple[str | None, Arrays]] = {
 _COLLECTIVE_COLUMNS = Column("", 14), *(Column(name, 9) for name in _VARIANTS)
 
 
-def command(ranks: options.RanksOption = None, device: options.DeviceOption = "auto") -> int:
+def command(
+    ranks: options.RanksOption = None,
+    device: options.DeviceOption = "auto",
+    json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Save a report of this machine.")] = None,
+) -> int:
     """Test every link and algorithm of this machine, bit for bit. The exit status is 1 on any fault."""
+    report = Report("check", json_path if is_reporter() else None)
     device = options.resolve_device(device)
     ranks = options.resolve_ranks(ranks, device)
     faults: list[str] = []
     with options.reporting():
         links, collectives = _link_points(ranks, device), _collective_points(ranks)
-        calls = _run(links, collectives, ranks, device, faults)
-        remark = _compare_with_nccl(ranks, device, faults) if device != "cpu" and not faults else ""
+        calls = _run(links, collectives, ranks, device, faults, report.rows)
+        remark = _compare_with_nccl(ranks, device, faults, report.rows) if device != "cpu" and not faults else ""
         if faults:
             print(f"\nFAILED: {len(faults)} fault{'s' * (len(faults) > 1)}", *faults[:_MOST_FAULTS_SHOWN], sep="\n  ")
         else:
             checked = f"{len(links)} link{'s' * (len(links) != 1)} and {calls} calls"
             print(f"\nPASSED: {checked}, with no wrong bit. {remark}".rstrip())
+    if report.json_path:
+        report.machine = {title: dict(facts) for title, facts in describe(ranks, device).items()}
+        report.summary = [{"passed": not faults, "calls": calls, "faults": faults, "remark": remark}]
+        report.save()
     return 1 if faults else 0
 
 
@@ -76,8 +90,10 @@ def _collective_trials(collective: str, ranks: int) -> Iterator[Trial]:
             )
 
 
-def _run(links: list[Point], collectives: list[Point], ranks: int, device: str, faults: list[str]) -> int:
-    """Print each result as it comes, add to `faults`, and return how many calls were checked."""
+def _run(
+    links: list[Point], collectives: list[Point], ranks: int, device: str, faults: list[str], rows: list[Row]
+) -> int:
+    """Print each result as it comes, add to `faults` and `rows`, and return how many calls were checked."""
     points, calls, step = links + collectives, 0, "start-up"
     job = options.make_job(measure_points, (points,), ranks, device)
     try:
@@ -93,6 +109,7 @@ def _run(links: list[Point], collectives: list[Point], ranks: int, device: str, 
                 point = next(results)
                 print(_link_line(point) if case.pair else _collective_line(point), flush=True)
                 faults += _faults(point)
+                rows += (each.row() | {"link": case.pair and "{} - {}".format(*case.pair)} for each in point)
                 calls += method.checks * len(point)
                 advance()
             step = "shutdown"
@@ -133,7 +150,7 @@ def _faults(point: list[Measurement]) -> Iterator[str]:
             yield f"{call} ({', '.join(details)}): wrong elements: {ranks}"
 
 
-def _compare_with_nccl(ranks: int, device: str, faults: list[str]) -> str:
+def _compare_with_nccl(ranks: int, device: str, faults: list[str], rows: list[Row]) -> str:
     """A sentence for the verdict. An NCCL that cannot run is no fault of the machine."""
     cases = [Case.of_size("all_reduce", ranks, size) for size in _NCCL_SIZES]
     points = [(Method(graph=True, warmup=0, repeats=3), [Trial(case), Trial(case, "nccl")]) for case in cases]
@@ -146,6 +163,7 @@ def _compare_with_nccl(ranks: int, device: str, faults: list[str]) -> str:
             size, (ours, theirs) = format_bytes(item[0].trial.case.nbytes), (each.seconds * 1e6 for each in item)
             print(table_row(_NCCL_COLUMNS, [size, ours, theirs]), flush=True)
             faults += _faults(item)
+            rows += (each.row() for each in item)
             slower += [f"{size} ({ours / theirs:.2f}×)"] if theirs < ours else []
     except RankError as error:
         faults.append(f"all_reduce beside NCCL: {type(error).__name__}: {error}")

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Option
 
 from allsum.bench.collectives import options
@@ -16,14 +17,15 @@ from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
 from allsum.bench.timing import Graphs, time_streams, wait_for
 from allsum.kernels import add_rms_norm
-from allsum.runtime.arrays import to_device
+from allsum.runtime.arrays import Array, to_device
 from allsum.runtime.libraries import import_cupy
-from allsum.validation import rank_input, reference_all_reduce, verify_all_reduce_sum
+from allsum.validation import rank_input, reference_all_reduce
 
 RankCall = tuple[Call, Call, int]  # one rank's collective, what follows it, and its stream
 
 _DTYPE = "bfloat16"
 _CALLS, _REPEATS = 100, 5
+_DISTINCT_ROWS = 67  # they then repeat, which keeps the reference quick
 _COLUMNS = {
     "ranks": Column("ranks", 5),
     "tokens": Column("tokens", 6),
@@ -56,14 +58,20 @@ def _seconds(library: Library, calls: int, ranks: list[RankCall]) -> list[float]
         return [statistics.median(samples) / calls for samples in time_streams(graphs.replay, streams, _REPEATS)]
 
 
+def _bits(array: Array) -> Array:
+    return to_device(array, "cpu").view("uint16")
+
+
 def _point(bench_ranks: BenchRanks, nccl: Nccl, tokens: int, hidden: int) -> Iterator[dict[str, Any] | None]:
     """Prepares and checks, yields, and then yields the figures."""
     comm, stream = bench_ranks.comm, nccl.stream
-    inputs = [rank_input(rank, (tokens, hidden), _DTYPE) for rank in range(bench_ranks.size + 1)]
-    x, residual, weight, exact = (
-        to_device(array, comm.device)
-        for array in (inputs[bench_ranks.rank], inputs[-1], inputs[-1][0], reference_all_reduce(inputs[:-1]))
+    shape = min(tokens, _DISTINCT_ROWS), hidden
+    inputs = [rank_input(rank, shape, _DTYPE) for rank in range(bench_ranks.size + 1)]
+    x, residual, exact = (
+        to_device(np.resize(array, (tokens, hidden)), comm.device)
+        for array in (inputs[bench_ranks.rank], inputs[-1], reference_all_reduce(inputs[:-1]))
     )
+    weight = to_device(inputs[-1][0], comm.device)
     sums, out = x.copy(), (x.copy(), x.copy())
     norm = functools.partial(add_rms_norm, sums, residual, weight, out=out, stream=stream)
     fused = comm.plan("all_reduce_rms_norm", x, residual, weight, out=out, stream=stream)
@@ -77,15 +85,15 @@ def _point(bench_ranks: BenchRanks, nccl: Nccl, tokens: int, hidden: int) -> Ite
     yield None
 
     row: dict[str, Any] = {"ranks": bench_ranks.size, "tokens": tokens, "hidden": hidden}
-    own = Library(bench_ranks, stream)
+    own, calls_in_graph = Library(bench_ranks, stream), _CALLS if x.nbytes <= 1 << 20 else _CALLS // 10
     ways = {"nccl": (nccl, peer, norm), "two_calls": (own, all_reduce, norm), "fused": (own, fused, lambda: None)}
     for name, (library, *calls) in ways.items():
         for array in out:
             array.fill(0)
-        seconds = bench_ranks.together(functools.partial(_seconds, library, _CALLS), (*calls, stream.ptr))
+        seconds = bench_ranks.together(functools.partial(_seconds, library, calls_in_graph), (*calls, stream.ptr))
         row[f"{name}_us"] = statistics.fmean(bench_ranks.gather(seconds)) * 1e6
     comm.synchronize()
-    wrong = [verify_all_reduce_sum(ours, wanted, 0).mismatches for ours, wanted in zip(out, expected, strict=True)]
+    wrong = [int(np.count_nonzero(_bits(ours) != _bits(wanted))) for ours, wanted in zip(out, expected, strict=True)]
     row["wrong"] = sum(bench_ranks.gather(sum(wrong)))
     yield row | {f"{name}_ratio": row[f"{name}_us"] / row["fused_us"] for name in ("two_calls", "nccl")}
 

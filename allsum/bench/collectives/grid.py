@@ -22,6 +22,7 @@ _GPU_SIZES = f"{_HOST_SIZES},256M"
 _SMALL_BYTES = 16 << 10  # up to here latency is all, and the summary shows those points apart
 _KINDS: dict[str, tuple[Arrays, ...]] = {
     "ordinary": ("ordinary",),
+    "registered": ("registered",),
     "shared": ("shared",),
     "both": ("ordinary", "shared"),
 }
@@ -42,7 +43,9 @@ def command(
     sizes: Annotated[str | None, Option(help=f"Default: {_GPU_SIZES}; on the CPU, up to 64M.")] = None,
     device: options.DeviceOption = "auto",
     against: Annotated[str | None, Option(help="nccl, mpi, gloo or none. Default: nccl; on the CPU, mpi.")] = None,
-    arrays: Annotated[str, Option(help="ordinary, shared (from comm.empty) or both.")] = "both",
+    arrays: Annotated[
+        str, Option(help="ordinary, registered, shared (from comm.empty), or both: the first and last.")
+    ] = "both",
     bfloat16: Annotated[bool, Option(help="Time reductions of bfloat16 beside float32.")] = True,
     algorithm: options.AlgorithmOption = None,
     json_path: JsonOption = None,
@@ -55,7 +58,7 @@ def command(
     kinds = _KINDS[options.choose(arrays, _KINDS, "--arrays")]
     for name in names:
         options.require_algorithm(algorithm, name)
-    if algorithm == "direct":
+    if algorithm == "direct" and arrays != "registered":
         kinds = ("shared",)
     needed = options.PEER_DEVICES.get(options.choose(against or "none", [*options.PEER_DEVICES, "none"], "--against"))
     device = options.resolve_device(needed if needed and device == "auto" else device)

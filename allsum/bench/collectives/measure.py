@@ -77,8 +77,10 @@ class Harness:
         for trial in sorted(trials, key=lambda trial: -trial.case.nbytes):
             library = self._libraries[trial.library]
             if library.supports(trial) and _owner(trial) not in self._memory:
-                allocate = self._patterns.allocate if trial.arrays == "ordinary" else library.allocate_shared
+                allocate = library.allocate_shared if trial.arrays == "shared" else self._patterns.allocate
                 self._memory[_owner(trial)] = allocate(trial.case.nbytes), allocate(trial.case.nbytes)
+        if "registered" in self._memory:
+            bench_ranks.comm.register(self._memory["registered"][0])
         if bench_ranks.rank == 0 or not bench_ranks.threads:
             self._compile()
         bench_ranks.barrier()
@@ -270,7 +272,7 @@ class Harness:
 
 def _owner(trial: Trial) -> str:
     """Libraries use the same ordinary arrays, and each its own shared ones."""
-    return trial.library if trial.arrays == "shared" else "ordinary"
+    return trial.library if trial.arrays == "shared" else trial.arrays
 
 
 def _iteration(library: Library, ranks: list[RankCall], aggregate: int) -> Call:

@@ -13,8 +13,9 @@ from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, format_bytes, progress, table_header, table_row
 from allsum.collectives.algorithms.tuning import Hardware, Tuning, default_tuning, save_tuning
+from allsum.collectives.interconnect import Interconnect
 from allsum.errors import AllsumError
-from allsum.runtime.devices import get_gpu
+from allsum.runtime.devices import Gpu, get_gpu, processor_name
 
 Curve = list[float]  # seconds, for each size
 
@@ -75,7 +76,7 @@ def measure_curves(bench_ranks: BenchRanks, sizes: Sequence[int]) -> Iterator[An
     }
     harness = Harness(bench_ranks, [trial for curve in trials.values() for trial in curve])
     gpu = None if bench_ranks.gpu is None else get_gpu(bench_ranks.gpu)
-    hardware = Hardware.of(bench_ranks.gather((gpu.name, gpu.uuid) if gpu else None))
+    hardware = _hardware(bench_ranks, gpu)
     yield READY
     yield harness.describe(), hardware
     method = Method(iterations=None if bench_ranks.gpu is None else 30, graph=bench_ranks.gpu is not None, warmup=0)
@@ -85,6 +86,14 @@ def measure_curves(bench_ranks: BenchRanks, sizes: Sequence[int]) -> Iterator[An
             raise AllsumError(f"{name} ({form}) gave wrong elements, so nothing was saved; run `allsum check`")
         yield (name, form), [measurement.seconds for measurement in measurements]
     harness.close()
+
+
+def _hardware(bench_ranks: BenchRanks, gpu: Gpu | None) -> Hardware:
+    if gpu is None:
+        return Hardware(processor_name(), bench_ranks.size, gpus=0)
+    found, comm = Interconnect.survey(gpu, bench_ranks.gather), bench_ranks.comm
+    through_host = comm.plan("broadcast", comm.empty(1, "uint8")).transport == "host"
+    return (found.through_host() if through_host else found).hardware
 
 
 def best_cross_over(sizes: Sequence[int], below: Curve, above: Curve) -> int:

@@ -23,6 +23,7 @@ from allsum.collectives.communicator import Communicator
 from allsum.errors import AllsumError
 from allsum.launch.trace_writer import writing
 from allsum.runtime.arrays import Array, to_device
+from allsum.runtime.compiler import KernelSource
 from allsum.runtime.libraries import import_cupy
 
 # In this order, since each can be made from the one before.
@@ -80,13 +81,17 @@ def _traced_copy(bench_ranks: BenchRanks, tracing: Mapping[str, str]) -> Communi
     return comm
 
 
+def without_counters(source: KernelSource) -> KernelSource:
+    return dataclasses.replace(source, macros=(*source.macros, "ALLSUM_UNCOUNTED"))
+
+
 def _turn_into(variant: str, comm: Communicator) -> None:
     if variant != "traced":
         comm._state.set_tracer()
     if variant == "uncounted":
         transport: Any = comm._membership.transports[comm._membership.group.gpu]
-        load, header = transport._load, "bench/watching/uncounted.cuh"
-        transport._load = lambda launch: load(launch._replace(source=dataclasses.replace(launch.source, header=header)))
+        load = transport._load
+        transport._load = lambda launch: load(launch._replace(source=without_counters(launch.source)))
         comm._state.stop_counting()
         comm._plans.clear()
 

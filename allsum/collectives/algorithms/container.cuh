@@ -22,6 +22,7 @@ template <class G, class Operand> struct BundleCall {
   uint64 longest_bytes;
   uint32 window_bytes;
 
+  DEVICE Windows windows() const { return {longest_bytes, window_bytes}; }
   DEVICE auto outgoing(uint32 peer, Window window) const { return input.slice(bundle.sends[peer], window); }
   DEVICE auto incoming(uint32 peer, Window window) const { return output.slice(bundle.receives[peer], window); }
 };

@@ -48,7 +48,7 @@ def _launch(
     choices = [_choose(target, bundle) for bundle in bundles]
 
     # An `Extent` and its spans, for a call that moves nothing.
-    nothing = Sizing((), (), 0, 0, False, target.windows(PART_ALIGNMENT_BYTES), None, target.rank)
+    nothing = Sizing((), (), 0, 0, False, target.windows(PART_ALIGNMENT_BYTES), None)
     signature = container.signature(compared)
     whole = call_path.pack_extent(nothing, 0, signature.encode())[1]
     head = target.place + whole + struct.pack("QQ", (1 << signature.head[1]) - 1, len(compared))

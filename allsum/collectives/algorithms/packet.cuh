@@ -16,6 +16,7 @@ constexpr uint32 kBlockPayloadBytes = kThreads * sizeof(Payload);
 template <int Depth> struct Packets : Algorithm {
  protected:
   static constexpr uint32 kBatchBytes = Depth * kBlockPayloadBytes;
+  static constexpr int kPollsOfAll = 3;
 
   // Where this thread's packet `k` of the batch that starts at `first` lies in its slice.
   static DEVICE uint32 place(uint32 first, int k) { return first + k * kBlockPayloadBytes + thread() * sizeof(Payload); }
@@ -36,7 +37,7 @@ template <int Depth> struct Packets : Algorithm {
   // A message longer than the slots takes several passes.
   template <class Group, class Call, class Pass> static DEVICE bool for_passes(Group& group, const Call& call, Pass pass) {
     bool first = true;
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) {
+    return for_windows(call.windows(), [&](Window window) {
       if (!first && !group.barrier()) return false;
       first = false;
       if (!pass(window)) return false;
@@ -121,7 +122,13 @@ template <int Depth> struct Packets : Algorithm {
       return missing;
     };
     group.listen();
-    if (has_work(first, longest_bytes)) group.wait(missing_packets);
+    bool is_due = has_work(first, longest_bytes);
+    if constexpr (Group::Geometry::kPath == Path::kHost) {
+      // Every poll takes room on the link. So only the watchers wait for a peer that is late.
+      ROLLED for (int poll = 0; is_due && poll < kPollsOfAll; ++poll) is_due = missing_packets();
+      if (!group.vote()) return false;
+    }
+    if (is_due) group.wait(missing_packets);
     return group.agree();
   }
 };

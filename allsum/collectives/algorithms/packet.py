@@ -1,11 +1,13 @@
 """When packet.cuh applies: small messages."""
 
-from allsum.collectives.algorithms.selection import THREADS, Call, Route, Target
+from allsum.collectives.algorithms.selection import LEAST_WINDOW_BYTES, THREADS, Call, Route, Target
 from allsum.collectives.requests import PATTERNS
 
 BATCH_BYTES = THREADS * 8  # one packet for each thread of a block
 
 _IN_FLIGHT = 8  # packets for each thread, over all peers
+# Enough for the least window, and two warps that have no data. A smaller block starts sooner.
+_NARROW_THREADS = LEAST_WINDOW_BYTES // 8 + 64
 _NAMES = ("packet", "one-shot", "two-shot")
 
 
@@ -25,8 +27,9 @@ def all_reduce(call: Call) -> Route | None:
         return None
     if takes_one_shot(call):
         return _route(call, f"OneShotAllReduce<{call.reduction}, {_depth(call)}>")
-    cpp = f"TwoShotAllReduce<{call.reduction}, {_depth(call, call.target.geometry.ranks)}>"
-    return _route(call, cpp)._replace(sends=call.pieces(), receives=call.pieces(), in_pieces=True)
+    ranks = call.target.geometry.ranks
+    route = _route(call, f"TwoShotAllReduce<{call.reduction}, {_depth(call, ranks)}>", ranks)
+    return route._replace(sends=call.pieces(), receives=call.pieces(), in_pieces=True)
 
 
 def as_asked(call: Call) -> Route | None:
@@ -50,5 +53,9 @@ def _depth(call: Call, pieces: int = 1) -> int:
     return 1 if shallow else greatest_depth(call.target)
 
 
-def _route(call: Call, cpp: str) -> Route:
-    return Route("packet", cpp, call.target.windows(call.target.geometry.packet_bytes))
+def _route(call: Call, cpp: str, pieces: int = 1) -> Route:
+    target = call.target
+    route = Route("packet", cpp, target.windows(target.geometry.packet_bytes))
+    least_bytes = pieces * target.geometry.channels * LEAST_WINDOW_BYTES
+    is_narrow = target.on_gpu and call.at_most(call.request.longest_bytes, least_bytes)
+    return route._replace(threads=_NARROW_THREADS) if is_narrow else route

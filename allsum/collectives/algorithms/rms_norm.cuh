@@ -1,13 +1,14 @@
 // All-reduce, residual add and RMS normalization as one GPU kernel. A block's window is a few whole rows:
 //
-//   load        Fetch the residuals and weights, which then travel beside the packets.
-//   reduce      All-reduce the window with packets, into the block's shared memory.
+//   load        Fetch the residuals and weights, which then travel beside the sums.
+//   reduce      All-reduce the window, with packets into the block's shared memory, or else through the stages.
 //   normalize   Each warp takes runs of 32 vectors. Their squares meet in the tree that kernels/norm.cuh defines.
 //
 // One multiprocessor issues every instruction for a row, and that sets the latency. So the sizes are constants.
 #pragma once
 
 #include "collectives/algorithms/packet.cuh"
+#include "collectives/algorithms/staged.cuh"
 #include "kernels/norm.cuh"
 
 namespace allsum::collectives {
@@ -41,36 +42,38 @@ template <class T, int Depth> struct RowsInOneShot : OneShotAllReduce<Reduction<
   }
 };
 
+// One window as a call of its own.
+template <class Call> struct RowPieces {
+  const Call& call;
+  Span rows;
+  uint32 piece_bytes;
+  char* sums;
+
+  DEVICE auto outgoing(uint32 peer, Window) const { return call.input.slice(rows, {peer * piece_bytes, piece_bytes}); }
+  DEVICE InBlock incoming(uint32 peer, Window) const { return {sums + peer * piece_bytes, outgoing(peer, {}).bytes}; }
+};
+
 template <class T, int Depth, uint32 PieceBytes> struct RowsInTwoShot : TwoShotAllReduce<Reduction<T, Sum>, Depth> {
-  // One window as a call of its own.
-  template <class Call> struct Pieces {
-    const Call& call;
-    Span rows;
-    char* sums;
-
-    DEVICE auto outgoing(uint32 peer, Window) const { return call.input.slice(rows, {peer * PieceBytes, PieceBytes}); }
-    DEVICE InBlock incoming(uint32 peer, Window) const { return {sums + peer * PieceBytes, outgoing(peer, {}).bytes}; }
-  };
-
   template <class Call> DEVICE void preload_rows(const Call&, Span) {}
 
   template <class Group, class Call> DEVICE bool reduce_rows(Group& group, const Call& call, Span rows, InBlock sums) {
-    return this->pass(group, Pieces<Call>{call, rows, sums.data}, Window{0, PieceBytes});
+    return this->pass(group, RowPieces<Call>{call, rows, PieceBytes, sums.data}, Window{0, PieceBytes});
   }
 };
 
-template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Shots> class AllReduceRmsNorm : public Shots {
-  static constexpr uint32 kWindowBytes = WindowRows * RowBytes, kWidening = sizeof(W) / sizeof(T);
+// As many rows as a block holds in its registers.
+template <class T, class W, uint32 RowBytes, uint32 BatchRows> class RowBatch {
+  static constexpr uint32 kWidening = sizeof(W) / sizeof(T);
   static constexpr uint32 kWarps = kThreads / kWarp;
   static constexpr uint32 kRunsInRow = (RowBytes / sizeof(Vector) + kWarp - 1) / kWarp;
-  static constexpr uint32 kRunsInWarp = (WindowRows * kRunsInRow + kWarps - 1) / kWarps;
+  static constexpr uint32 kRunsInWarp = (BatchRows * kRunsInRow + kWarps - 1) / kWarps;
   static constexpr uint32 kColumnsInWarp = kWarps % kRunsInRow ? kRunsInWarp : 1;  // often all its runs share one
   using Values = allsum::Vector<T, kVectorLength<T>>;
   using Weights = allsum::Vector<W, kVectorLength<T>>;
 
   struct Place {
     uint32 row, column_bytes;
-    uint32 at;  // in the window, or past any window's end
+    uint32 at;  // in the batch, or past any batch's end
   };
 
   static DEVICE Place place(int k) {
@@ -80,8 +83,21 @@ template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Shots> cla
     return {row, column_bytes, column_bytes < RowBytes ? row * RowBytes + column_bytes : ~0u};
   }
 
-  template <class Call> static DEVICE Span rows_at(const Call& call, uint64 position) {
-    return {position, WindowRows == 1 ? RowBytes : lesser<uint64>(kWindowBytes, call.longest_bytes - position)};
+  // The sum over the runs of one row. Each lane starts with a pair of them.
+  static DEVICE float row_squares(const float* run_squares, uint32 row) {
+    constexpr int kLanes = kRunsInRow <= 16 ? 8 : kWarp;
+    auto of = [&](uint32 run) { return run < kRunsInRow && row < BatchRows ? run_squares[row * kRunsInRow + run] : 0.0f; };
+    uint32 pair = thread() % kLanes * 2;
+    return lanes_sum<kLanes>(of(pair) + of(pair + 1));
+  }
+
+  Vector residuals_[kRunsInWarp] = {}, weights_[kColumnsInWarp][kWidening] = {};
+
+ public:
+  static constexpr uint32 kBytes = BatchRows * RowBytes;
+
+  static DEVICE Span rows_at(uint64 position, uint64 end) {
+    return {position, BatchRows == 1 ? RowBytes : lesser<uint64>(kBytes, end - position)};
   }
 
   template <class Call> DEVICE void load(const Call& call, Span rows) {
@@ -95,20 +111,17 @@ template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Shots> cla
     }
   }
 
-  // The sum over the runs of one row. Each lane starts with a pair of them.
-  static DEVICE float row_squares(const float* run_squares, uint32 row) {
-    constexpr int kLanes = kRunsInRow <= 16 ? 8 : kWarp;
-    auto of = [&](uint32 run) { return run < kRunsInRow && row < WindowRows ? run_squares[row * kRunsInRow + run] : 0.0f; };
-    uint32 pair = thread() % kLanes * 2;
-    return lanes_sum<kLanes>(of(pair) + of(pair + 1));
-  }
-
-  template <class Call> DEVICE void normalize(const Call& call, Span rows, const char* sums) {
+  // `sum_at` gives the vector at a place in the batch. A block barrier must separate two calls.
+  template <class Call, class SumAt> DEVICE void normalize(const Call& call, Span rows, SumAt sum_at) {
     __shared__ float run_squares[kRunsInWarp * kWarps];
+    Vector sums[kRunsInWarp] = {};
+    UNROLL for (int k = 0; k < kRunsInWarp; ++k) {
+      if (place(k).at < rows.bytes) sums[k] = sum_at(place(k).at);
+    }
     Values totals[kRunsInWarp] = {};
     UNROLL for (int k = 0; k < kRunsInWarp; ++k) {
       if (uint32 at = place(k).at; at < rows.bytes) {
-        auto sum = bit_cast<Values>(*reinterpret_cast<const Vector*>(sums + at)), residual = bit_cast<Values>(residuals_[k]);
+        auto sum = bit_cast<Values>(sums[k]), residual = bit_cast<Values>(residuals_[k]);
         totals[k] = Values::of([&](int i) { return sum[i] + residual[i]; });
         whole(call.total, rows).store(at, bit_cast<Vector>(totals[k]));
       }
@@ -124,28 +137,66 @@ template <class T, class W, uint32 RowBytes, uint32 WindowRows, class Shots> cla
       whole(call.output, rows).store(place(k).at, bit_cast<Vector>(normalized(totals[k], scale, weights)));
     }
   }
+};
 
-  Vector residuals_[kRunsInWarp] = {}, weights_[kColumnsInWarp][kWidening] = {};
+// A window is one batch.
+template <class Batch, class Shots> class PacketRmsNorm : public Shots {
+  Batch batch_;
 
  public:
   template <class Call> DEVICE void preload(const Call& call) {
-    Span rows = rows_at(call, uint64(block()) * kWindowBytes);
+    Span rows = Batch::rows_at(uint64(block()) * Batch::kBytes, call.longest_bytes);
     this->preload_rows(call, rows);
-    load(call, rows);
+    batch_.load(call, rows);
   }
 
   template <class Group, class Call> DEVICE bool run(Group& group, const Call& call) {
-    __shared__ Vector sums[kWindowBytes / sizeof(Vector)];
+    __shared__ Vector sums[Batch::kBytes / sizeof(Vector)];
     bool preloaded = true;
     return Shots::for_passes(group, call, [&](Window window) {
-      Span rows = rows_at(call, window.position);
-      if (!preloaded) load(call, rows);
+      Span rows = Batch::rows_at(window.position, call.longest_bytes);
+      if (!preloaded) batch_.load(call, rows);
       preloaded = false;
       if (!this->reduce_rows(group, call, rows, {reinterpret_cast<char*>(sums), uint32(rows.bytes)})) return false;
       sync_block();
-      normalize(call, rows, reinterpret_cast<char*>(sums));
+      batch_.normalize(call, rows, [&](uint32 at) { return sums[at / sizeof(Vector)]; });
       return true;
     });
+  }
+};
+
+// A window is cut in one piece for each rank, with no regard to rows. The sums never reach the GPU's main memory.
+// Through the host, a block keeps its own piece, of at most `KeptBytes`, and need not read it back.
+template <class T, class Batch, uint32 KeptBytes> struct StagedRmsNorm : Staged {
+  static constexpr uint32 kPieceStepBytes = 512;
+
+  template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
+    __shared__ Vector kept[greater<uint32>(KeptBytes / sizeof(Vector), 1)];
+    const uint32 piece_bytes = ((call.window_bytes - 1) / (Group::kRanks * kPieceStepBytes) + 1) * kPieceStepBytes;
+    auto pieces = [&](Window window) {
+      return RowPieces<Call>{call, {window.position, window.bytes_of({0, call.longest_bytes})}, piece_bytes};
+    };
+    auto reduce_and_publish = [&](Window window) {
+      auto published = publication(group);
+      reduce<Reduction<T, Sum>>(group, pieces(window), {0, piece_bytes}, [&](uint32 at, Vector sum) {
+        published.store(at, sum);
+        if constexpr (KeptBytes > 0) kept[at / sizeof(Vector)] = sum;
+      });
+    };
+    auto normalize = [&](Window window) {
+      ROLLED for (uint32 first = 0, end = pieces(window).rows.bytes; first < end; first += Batch::kBytes) {
+        Span rows = Batch::rows_at(window.position + first, window.position + end);
+        Batch batch;
+        batch.load(call, rows);
+        batch.normalize(call, rows, [&](uint32 at) {
+          uint32 owner = (first + at) / piece_bytes, within = first + at - owner * piece_bytes;
+          if (KeptBytes > 0 && owner == group.rank()) return kept[within / sizeof(Vector)];
+          return published_by(group, owner).template load<Vector>(within);
+        });
+        sync_block();
+      }
+    };
+    return pipeline(group, call.windows(), [&](Window window) { push(group, pieces(window), {0, piece_bytes}); }, reduce_and_publish, normalize);
   }
 };
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allsum.collectives.algorithms.device.operands import VECTOR_BYTES, OperandType
+from allsum.collectives.algorithms.device.operands import VECTOR_BYTES, OperandType, for_output
 from allsum.collectives.algorithms.device.workspace import Geometry
 from allsum.collectives.algorithms.tuning import Tuning
-from allsum.collectives.requests import NOTHING, Request, Span
+from allsum.collectives.requests import NOTHING, Access, Request, Span
 from allsum.runtime import call_path
 from allsum.runtime.arrays import View
 from allsum.runtime.compiler import KernelSource, compile_for_host
@@ -46,7 +46,6 @@ class Sizing(NamedTuple):
     in_pieces: bool  # a unit is one rank's piece of the input, in whole cache lines
     windows: Windows
     direct_windows: Windows | None
-    rank: int
 
 
 class KernelLaunch(NamedTuple):
@@ -60,6 +59,7 @@ class KernelLaunch(NamedTuple):
     spans_at: int = 0
     sizing: Sizing | None = None
     peers_write_output: bool = False
+    threads: int = THREADS
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Call:
     request: Request
     x: View
     out: View
-    shared: bool = False  # whether peers can address both arrays
+    access: Access = Access.PRIVATE
     indices: tuple[int, int] = (0, 1)
     least_bytes: int = field(init=False, default=1)
     most_bytes: int = field(init=False, default=1 << 62)
@@ -128,6 +128,7 @@ class Route(NamedTuple):
     sends: Sequence[Span] | None = None  # the request's, unless given
     receives: Sequence[Span] | None = None
     in_pieces: bool = False
+    threads: int = THREADS  # that are enough for a block, where it runs alone
 
 
 class Shortcut(NamedTuple):
@@ -149,22 +150,22 @@ def pack(call: Call, route: Route, shortcut: Shortcut | None = None) -> tuple[st
     )
     units, direct_windows = input_bytes // unit if call.scales else 0, shortcut.windows if shortcut else None
     longest = request.longest_bytes // unit
-    sizing = Sizing(sends, receives, longest, units, route.in_pieces, route.windows, direct_windows, target.rank)
+    sizing = Sizing(sends, receives, longest, units, route.in_pieces, route.windows, direct_windows)
     blocks, extent, spans = call_path.pack_extent(sizing, input_bytes, request.signature.encode())
 
     numbers = memoryview(spans).cast("Q")
     in_bytes = list(map(Span, numbers[::2], numbers[1::2]))
     x_type = OperandType.fitting([call.x], in_bytes[: len(sends)])
-    out_type = OperandType.fitting([call.out], in_bytes[len(sends) :])
-    x, out = x_type.pack(*call.x), out_type.pack(*call.out)
+    x, (out_type, out) = x_type.pack(*call.x), for_output(call.out, in_bytes[len(sends) :], request.kept)
     extent_at = len(x + out)
     place_at = extent_at + len(extent)
 
     cpp = shortcut.cpp.format(fallback=route.cpp) if shortcut else route.cpp
-    call_type = f"Call<{target.geometry.cpp}, {x_type.cpp}, {out_type.cpp}>"
+    call_type = f"Call<{target.geometry.cpp}, {x_type.cpp}, {out_type}>"
+    threads = THREADS if shortcut else route.threads
     return call_type, KernelLaunch(
         (shortcut or route).name,
-        kernel_source(f"collective<{cpp}, {call_type}>"),
+        kernel_source(f"collective<{cpp}, {call_type}>", threads=threads),
         blocks,
         x + out + extent + target.place + spans,
         ((0, call.indices[0]), (len(x), call.indices[1])),
@@ -173,11 +174,12 @@ def pack(call: Call, route: Route, shortcut: Shortcut | None = None) -> tuple[st
         place_at + len(target.place),
         sizing,
         bool(shortcut and shortcut.peers_write_output),
+        threads,
     )
 
 
-def kernel_source(instance: str, header: str = "kernels.cuh") -> KernelSource:
-    return KernelSource(f"collectives/algorithms/{header}", instance, _PRELUDE)
+def kernel_source(instance: str, header: str = "kernels.cuh", threads: int = THREADS) -> KernelSource:
+    return KernelSource(f"collectives/algorithms/{header}", instance, _PRELUDE, (f"ALLSUM_THREADS {threads}",))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ namespace allsum::collectives {
 
 template <class Fallback> struct SingleCopyMove : Algorithm {
   template <class Group, class Call> static void announce(Group& group, const Call& call) {
-    uint64 process = getpid();
+    uint64 process = getpid() * kShortcutValues + kSingleCopy;
     group.announce([&](uint32 peer) { return Note{process, bit_cast<uint64>(call.input.data + call.sends[peer].offset)}; });
   }
 
@@ -25,7 +25,7 @@ template <class Fallback> struct SingleCopyMove : Algorithm {
     if (!group.agree_and_read(sources)) return false;
     uint32 rank = group.rank();
     for (uint32 peer = 0; peer < Group::kRanks; ++peer) {
-      if (peer != rank && !sources[peer].first) return Fallback().run(group, call);
+      if (peer != rank && sources[peer].first % kShortcutValues != kSingleCopy) return Fallback().run(group, call);
     }
 
     auto target = [&](uint32 peer) { return call.output.data + call.receives[peer].offset; };
@@ -38,14 +38,14 @@ template <class Fallback> struct SingleCopyMove : Algorithm {
     group.arrive();
     const char* own = call.input.data + call.sends[rank].offset;
     if (own != target(rank) && call.sends[rank].bytes) copy_bytes(target(rank), own, call.receives[rank].bytes);
-    return group.await_readers();
+    return group.await_peers() || group.retract_arrival();
   }
 
  private:
   static bool read(Note source, char* target, uint64 bytes) {
     for (uint64 done = 0; done < bytes;) {  // one call reads at most 2 GiB
       iovec ours = {target + done, bytes - done}, theirs = {bit_cast<char*>(source.second + done), bytes - done};
-      ssize_t count = process_vm_readv(source.first, &ours, 1, &theirs, 1, 0);
+      ssize_t count = process_vm_readv(source.first / kShortcutValues, &ours, 1, &theirs, 1, 0);
       if (count <= 0) return false;
       done += count;
     }

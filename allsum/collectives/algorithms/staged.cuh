@@ -1,12 +1,13 @@
 // Staged algorithms, for large arrays that peers cannot address. Windows flow through a workspace that is small
-// enough to stay in cache, whatever the message. Each is a few of these phases, with a barrier between two:
+// enough to stay in cache, whatever the message. Each is a pipeline of a few of these phases:
 //
-//   push     Copy each peer's span into our slot in its workspace.
-//   reduce   Combine our own span with what the peers pushed.
-//   pull     Copy what each rank holds in its own slot to the output.
+//   push      Copy each peer's span into our slot in its workspace.
+//   reduce    Combine our own span with what the peers pushed, and perhaps publish the result.
+//   collect   Copy what each peer has published to the output.
+//   deliver   Copy what each peer has pushed to the output.
 #pragma once
 
-#include "collectives/algorithms/device/call.cuh"
+#include "collectives/algorithms/device/pipeline.cuh"
 #include "collectives/algorithms/device/reduction.cuh"
 #include "collectives/algorithms/device/slices.cuh"
 
@@ -32,40 +33,42 @@ struct Staged : Algorithm {
     reduce_slices<Reduction, Group::kRanks>(own.bytes, operand, use);
   }
 
-  template <class Group, class Call> static DEVICE void pull(Group& group, const Call& call, Window window, bool own_too) {
+  template <class Group, class Call, class Skips> static DEVICE void collect(Group& group, const Call& call, Window window, Skips skips) {
     copy_slices<Group::kRanks>(
-        window.bytes, [&](int owner) { return group.last_stage(owner, owner); },
-        [&](int owner) { return unless(owner == group.rank() && !own_too, call.incoming(owner, window)); });
+        window.bytes, [&](int owner) { return published_by(group, owner); },
+        [&](int owner) { return unless(skips(owner), call.incoming(owner, window)); });
   }
 
-  template <class Group, class Call> static DEVICE bool move(Group& group, const Call& call, Window window) {
-    uint32 rank = group.rank();
-    push(group, call, window);
-    if (!group.barrier()) return false;
-    copy_slices<Group::kRanks>(
-        window.bytes, [&](int sender) { return group.last_stage(rank, sender); },
-        [&](int sender) { return unless(sender == rank, call.incoming(sender, window)); });
-    copy_slice(call.outgoing(rank, window), call.incoming(rank, window));
-    return true;
+  template <class Group, class Call> static DEVICE void collect(Group& group, const Call& call, Window window) {
+    collect(group, call, window, [&](int owner) { return owner == group.rank(); });
+  }
+
+  template <class Group, class Call> static DEVICE bool move(Group& group, const Call& call, Windows windows) {
+    auto deliver = [&](Window window) {
+      uint32 rank = group.rank();
+      copy_slices<Group::kRanks>(
+          window.bytes, [&](int sender) { return group.last_stage(rank, sender); },
+          [&](int sender) { return unless(sender == rank, call.incoming(sender, window)); });
+      copy_slice(call.outgoing(rank, window), call.incoming(rank, window));
+    };
+    return pipeline(group, windows, [&](Window window) { push(group, call, window); }, deliver);
   }
 };
 
 // all_reduce, and reduce, where only the root has spans to receive.
-template <class Reduction> struct StagedAllReduce : Staged {
+template <class Reduction, int Root = -1> struct StagedAllReduce : Staged {
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) {
-      push(group, call, window);
-      if (!group.barrier()) return false;
+    auto reduce_and_publish = [&](Window window) {
       auto output = call.incoming(group.rank(), window);
-      Slot published = group.next_stage(group.rank(), group.rank());
+      auto published = publication<Root>(group);
       reduce<Reduction>(group, call, window, [&](uint32 at, auto result) {
         published.store(at, result);
         if (output.bytes) output.store(at, result);
       });
-      if (!group.barrier()) return false;
-      pull(group, call, window, false);
-      return true;
-    });
+    };
+    return pipeline(
+        group, call.windows(), [&](Window window) { push(group, call, window); }, reduce_and_publish,
+        [&](Window window) { collect(group, call, window); });
   }
 };
 
@@ -73,12 +76,10 @@ template <class Reduction> struct StagedAllReduce : Staged {
 // results in their place, so a cache line moves between the cores once each way.
 template <class Reduction> struct LendingAllReduce : Algorithm {
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
-    static_assert(Group::kRanks == 2);
+    static_assert(is_pair_of_cores<typename Group::Geometry>);
     uint32 rank = group.rank(), peer = 1 - rank;
     Slot lent = group.loan(rank), borrowed = group.loan(peer);
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) {
-      copy_slice(call.outgoing(peer, window), lent);
-      if (!group.barrier()) return false;
+    auto reduce = [&](Window window) {
       auto input = call.outgoing(rank, window);
       auto output = call.incoming(rank, window);
       auto operand = [&](int sender, uint32 at, auto& value) {
@@ -89,45 +90,61 @@ template <class Reduction> struct LendingAllReduce : Algorithm {
         borrowed.store(at, result);
         output.store(at, result);
       });
-      if (!group.barrier()) return false;
-      copy_slice(lent, call.incoming(peer, window));
-      return true;
-    });
+    };
+    return pipeline(
+        group, call.windows(), [&](Window window) { copy_slice(call.outgoing(peer, window), lent); }, reduce,
+        [&](Window window) { copy_slice(lent, call.incoming(peer, window)); });
   }
 };
 
+// reduce_scatter. For two ranks also reduce and all_reduce, whose spans are everything.
 template <class Reduction> struct StagedReduceScatter : Staged {
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) {
-      push(group, call, window);
-      if (!group.barrier()) return false;
-      auto output = call.incoming(group.rank(), window);
-      reduce<Reduction>(group, call, window, [&](uint32 at, auto result) { output.store(at, result); });
-      return true;
-    });
+    return pipeline(
+        group, call.windows(), [&](Window window) { push(group, call, window); },
+        [&](Window window) { reduce<Reduction>(group, call, window, store_in(call.incoming(group.rank(), window))); });
   }
 };
 
 // all_gather, where each rank fills its own slot, and broadcast, where the root fills every rank's with one piece.
-// So the root sends each byte once, however many ranks there are.
+// So each byte is written once, however many ranks read it.
 struct StagedSpread : Staged {
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) {
+    static_assert(Group::Geometry::kPath != Path::kPeer && !is_pair_of_cores<typename Group::Geometry>);
+    auto fill = [&](Window window) {
       copy_slices<Group::kRanks>(
           window.bytes, [&](int owner) { return call.outgoing(owner, window); },
           [&](int owner) { return group.next_stage(owner, owner); });
-      if (!group.barrier()) return false;
-      pull(group, call, window, true);
-      return true;
-    });
+    };
+    auto empty = [&](Window window) {
+      // What this rank wrote need not come back over a link.
+      auto is_ours = [&](int owner) { return Group::Geometry::kIsLinked && call.outgoing(owner, window).bytes; };
+      collect(group, call, window, is_ours);
+      ROLLED for (int owner = 0; owner < Group::kRanks; ++owner) {
+        if (is_ours(owner)) copy_slice(call.outgoing(owner, window), call.incoming(owner, window));
+      }
+    };
+    return pipeline(group, call.windows(), fill, empty);
   }
 };
 
-// gather, scatter and all_to_all.
-struct StagedMove : Staged {
+// broadcast between GPUs. The root pushes each rank a piece, which that rank passes on to all.
+template <int Root> struct StagedRelay : Staged {
   template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) {
-    return for_windows(call.longest_bytes, call.window_bytes, [&](Window window) { return move(group, call, window); });
+    auto pass_on = [&](Window window) {
+      Slot piece = {group.last_stage(group.rank(), Root).data, call.incoming(group.rank(), window).bytes};
+      if (group.rank() == Root) copy_slice(call.outgoing(Root, window), publication(group));
+      else copy_slice(piece, publication(group));
+    };
+    return pipeline(
+        group, call.windows(), [&](Window window) { push(group, call, window); }, pass_on,
+        [&](Window window) { collect(group, call, window, [](int) { return false; }); });
   }
+};
+
+// Any collective that only moves data, straight from each sender to each receiver.
+struct StagedMove : Staged {
+  template <class Group, class Call> static DEVICE bool run(Group& group, const Call& call) { return move(group, call, call.windows()); }
 };
 
 // all_to_all with counts. No rank knows the others' counts, so each note says how much the sender has for this
@@ -150,8 +167,7 @@ struct StagedUnevenMove : Staged {
       longest_bytes = greater(longest_bytes, notes[sender].second);
     }
     uint64 share_bytes = (longest_bytes / blocks() / kWindowStepBytes + 1) * kWindowStepBytes;
-    uint32 window_bytes = lesser<uint64>(share_bytes, Call::Geometry::kStageBytes);
-    return for_windows(longest_bytes, window_bytes, [&](Window window) { return move(group, call, window); });
+    return move(group, call, {longest_bytes, uint32(lesser<uint64>(share_bytes, Call::Geometry::kStageBytes))});
   }
 };
 

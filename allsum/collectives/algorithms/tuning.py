@@ -5,15 +5,14 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from allsum import settings
 from allsum.collectives.requests import PATTERNS
 from allsum.runtime.cache import make_cache_folder
-from allsum.runtime.devices import processor_name
+from allsum.runtime.links import Link
 
 FORMAT_VERSION = 1
 _ONE_SHOT_KEY = "one_hop_bytes"  # as version 1 names it
@@ -29,10 +28,26 @@ _IN_EVERY_TABLE = (
     "scatter",
 )
 
-# The model for GPUs joined by links. These are assumptions, on the cautious side of NVLink, and not measurements.
-_HOP_SECONDS = 1.5e-6  # a packet's flight, until the receiver has seen it
-_PHASE_SECONDS = 4e-6  # a staged phase beyond its bytes: a copy's latency, a fence and a flag
-_LINK_BYTES_PER_SECOND = 150e9  # out of one GPU
+THROUGH_HOST = "host"
+
+
+class _Model(NamedTuple):
+    """Of a link between GPUs. These are assumptions, on the cautious side, and not measurements."""
+
+    hop_seconds: float  # a packet's flight, until the receiver has seen it
+    phase_seconds: float  # a staged phase beyond its bytes: a copy's latency, a fence and a flag
+    bytes_per_second: float  # out of one GPU
+    blocks: int  # that are enough to fill it
+
+
+_MODELS = {
+    Link.NVLINK.value: _Model(1.5e-6, 4e-6, 150e9, 32),
+    Link.SWITCH.value: _Model(2e-6, 5e-6, 24e9, 16),
+    Link.SOCKET.value: _Model(2.5e-6, 6e-6, 16e9, 16),
+    Link.SOCKETS.value: _Model(3e-6, 7e-6, 10e9, 16),
+    Link.UNKNOWN.value: _Model(2.5e-6, 6e-6, 24e9, 32),
+}
+_HOST_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +66,19 @@ class Hardware:
     processor: str  # the name of the GPU or CPU
     ranks: int
     gpus: int  # how many distinct ones the ranks use
-
-    @classmethod
-    def of(cls, gpus: Sequence[tuple[str, str] | None]) -> "Hardware":
-        """From the name and the UUID of each rank's GPU, or None for each rank on the CPU."""
-        return cls(gpus[0][0] if gpus[0] else processor_name(), len(gpus), len(set(gpus) - {None}))
+    link: str | None = None  # the slowest `Link` between two of those, or `THROUGH_HOST`
 
     def __str__(self) -> str:
-        return f"{self.ranks} ranks on {f'{self.gpus} × ' if self.gpus else ''}{self.processor}"
+        processors = f"{self.gpus} × {self.processor}" if self.gpus else self.processor
+        return f"{self.ranks} ranks on {processors}{f', through {self.link}' if self.link else ''}"
+
+    def as_saved(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+
+    @property
+    def useful_blocks(self) -> int | None:
+        """More would only queue on the link."""
+        return _HOST_BLOCKS if self.link == THROUGH_HOST else _MODELS[self.link].blocks if self.link else None
 
 
 def block_budget(ranks_on_gpu: int, multiprocessors: int) -> int:
@@ -70,11 +90,14 @@ def default_tuning(hardware: Hardware) -> Tuning:
     ranks = hardware.ranks
     if not hardware.gpus:
         return Tuning(one_shot_bytes=1024, direct_bytes=1024, packet_bytes=dict.fromkeys(PATTERNS, 512))
-    if hardware.gpus == 1:
+    if hardware.link is None:
         return _shared_gpu_tuning(ranks)
+    if hardware.link == THROUGH_HOST:
+        return _host_tuning(ranks)
+    hop_seconds, phase_seconds, bytes_per_second, _ = _MODELS[hardware.link]
     # Packets double the bytes on the link. A cross-over is where that costs as much as the latency they save.
-    hop_bytes = _HOP_SECONDS * _LINK_BYTES_PER_SECOND
-    saved_bytes = (_PHASE_SECONDS - _HOP_SECONDS) * _LINK_BYTES_PER_SECOND
+    hop_bytes = hop_seconds * bytes_per_second
+    saved_bytes = (phase_seconds - hop_seconds) * bytes_per_second
     remote_share = (ranks - 1) / ranks
     packet_bytes = dict.fromkeys(PATTERNS, int(saved_bytes / remote_share))
     packet_bytes["broadcast"] = packet_bytes["reduce"] = int(saved_bytes / (2 * (ranks - 1) - remote_share))
@@ -89,7 +112,13 @@ def _shared_gpu_tuning(ranks: int) -> Tuning:
     packet_bytes["all_reduce"] = 1 << 20 if ranks <= 2 else 768 << 10
     packet_bytes["all_gather"] = 1 << 20 if ranks <= 4 else 768 << 10
     packet_bytes["broadcast"] = packet_bytes["reduce"] = (4 << 20) // ranks**2
-    return Tuning(one_shot_bytes, (4 << 20) // ranks**2, packet_bytes)
+    return Tuning(one_shot_bytes, min((4 << 20) // ranks**2, 768 << 10), packet_bytes)
+
+
+def _host_tuning(ranks: int) -> Tuning:
+    """Fitted to measurements with 2 and 4 ranks sharing one H100 and its link."""
+    one_shot_bytes = 1 << 62 if ranks <= 2 else (96 << 10) // ranks**2
+    return Tuning(one_shot_bytes, 1 << 62, dict.fromkeys(PATTERNS, (96 << 10) // ranks))
 
 
 def tuning_path(hardware: Hardware) -> Path:
@@ -100,7 +129,7 @@ def save_tuning(hardware: Hardware, tuning: Tuning) -> Path:
     path = tuning_path(hardware)
     content = {
         "version": FORMAT_VERSION,
-        "hardware": dataclasses.asdict(hardware),
+        "hardware": hardware.as_saved(),
         _ONE_SHOT_KEY: tuning.one_shot_bytes,
         "direct_bytes": tuning.direct_bytes,
         "packet_bytes": tuning.packet_bytes,
@@ -113,20 +142,25 @@ def save_tuning(hardware: Hardware, tuning: Tuning) -> Path:
 
 def load_tuning(hardware: Hardware) -> Tuning:
     """The saved table for this hardware, or else the default one."""
-    path = tuning_path(hardware)
-    try:
-        return _parse(json.loads(path.read_bytes()), hardware)
-    except FileNotFoundError:
-        pass
-    except (OSError, ValueError) as error:
-        warnings.warn(f"ignoring the tuning file {path}: {error}. Run `allsum tune` again", stacklevel=2)
+    if measured_on := saved_for(hardware):
+        path = tuning_path(measured_on)
+        try:
+            return _parse(json.loads(path.read_bytes()), measured_on, hardware)
+        except (OSError, ValueError) as error:
+            warnings.warn(f"ignoring the tuning file {path}: {error}. Run `allsum tune` again", stacklevel=2)
     return default_tuning(hardware)
 
 
-def _parse(content: Any, hardware: Hardware) -> Tuning:
+def saved_for(hardware: Hardware) -> Hardware | None:
+    """Under which name a table is saved. One that names no link was measured over peer memory, of whatever kind."""
+    names = [hardware] if hardware.link == THROUGH_HOST else [hardware, dataclasses.replace(hardware, link=None)]
+    return next((name for name in names if os.path.exists(tuning_path(name))), None)
+
+
+def _parse(content: Any, measured_on: Hardware, hardware: Hardware) -> Tuning:
     if not isinstance(content, dict) or content.get("version") != FORMAT_VERSION:
         raise ValueError(f"it is not a table of version {FORMAT_VERSION}")
-    if content.get("hardware") != dataclasses.asdict(hardware):
+    if content.get("hardware") != measured_on.as_saved():
         raise ValueError(f"it was measured on {content.get('hardware')}, and this job has {hardware}")
 
     def size(table: Any, name: str) -> int:

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 
 from allsum.collectives.bootstrap import machine
-from allsum.collectives.bootstrap.membership import ENGINES, Group, Membership, PeerAccessError
-from allsum.errors import AllsumError, RankError
+from allsum.collectives.bootstrap.membership import ENGINES, Group, Membership
+from allsum.errors import RankError
 from allsum.runtime.devices import device_name
 
 logger = logging.getLogger("allsum")
@@ -14,20 +14,11 @@ logger = logging.getLogger("allsum")
 
 def join(group: Group) -> Membership:
     """Collective among the members."""
-    fault = ""
     if group.connect is None and group.transport not in ENGINES:
-        try:
-            return _ready(machine.assemble(group, machine.set_up))
-        except PeerAccessError as error:
-            fault, group = str(error), dataclasses.replace(group, name=f"{group.name}/nccl", transport="nccl")
+        return _ready(machine.assemble(group, machine.set_up))
     from allsum.collectives.bootstrap import network  # most jobs would load the engines for nothing
 
-    try:
-        return _ready(machine.assemble(group, lambda membership: network.set_up(membership, fault)))
-    except AllsumError as error:
-        if fault:
-            error.args = (f"{fault}. NCCL could not take over: {error}",)
-        raise
+    return _ready(machine.assemble(group, network.set_up))
 
 
 def join_subgroup(

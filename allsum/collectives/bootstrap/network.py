@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from allsum.collectives.bootstrap import machine
-from allsum.collectives.bootstrap.membership import Group, Membership, PeerAccessError
+from allsum.collectives.bootstrap.membership import Group, Membership
 from allsum.collectives.bootstrap.store import digest
 from allsum.collectives.control import plain_data
 from allsum.collectives.control.build import build_mismatch, build_name
@@ -36,8 +35,7 @@ _HOST_ENGINES = ("mpi", "gloo")  # as transports, they serve inside a machine to
 _Seat = tuple[str, str, str | None, str]  # the build, machine, GPU and transport of a rank
 
 
-def set_up(membership: Membership, fault: str = "") -> None:
-    """`fault` says why this machine's GPUs cannot reach each other, if that is known already."""
+def set_up(membership: Membership) -> None:
     state, group = membership.state, membership.group
     if group.connect is None:
         group = membership.group = dataclasses.replace(group, connect=on_this_machine(group.name, group.transport))
@@ -59,19 +57,16 @@ def set_up(membership: Membership, fault: str = "") -> None:
     scheduler = host.scheduler_for(
         topology, control, Inside.ENGINE if group.transport in _HOST_ENGINES else Inside.SHARED
     )
-    scratches, own_fault = _join_neighbours(membership, scheduler.scratch_bytes)
+    scratches = _join_neighbours(membership, scheduler.scratch_bytes)
     membership.transports[None] = host.HostTransport(control, scheduler, scratches)
     if group.gpu is None:
         return
-    if fault := next(filter(None, control.all_gather("init", own_fault or fault)), ""):
-        os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would use a link that damages data
-        membership.group = dataclasses.replace(membership.group, transport="nccl")
+    if membership.local and membership.local.has_damaged_link:
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would use that link too
     inside = Inside.KERNELS if membership.group.transport == "auto" else Inside.ENGINE
     local: Any = membership.local.transports[group.gpu] if membership.local and inside is Inside.KERNELS else None
     sharing = len(set(uuids)) < len(uuids)
     membership.transports[group.gpu] = NcclTransport(control, topology, local, inside, get_gpu(group.gpu), sharing)
-    if fault and state.rank == 0:
-        warnings.warn(f"{fault}. All ranks use NCCL instead", stacklevel=2)
 
 
 def across_machines(placement: Placement, generation: str, transport: str) -> Connect:
@@ -135,13 +130,12 @@ def _gloo_on_this_machine(name: str, state: State) -> Engine:
         return gloo.meet_in_file(messages[0].descriptor or os.dup(file.fileno()), state)
 
 
-def _join_neighbours(membership: Membership, scratch_bytes: int) -> tuple[list[Mapping], str]:
-    """Set up allsum's own transports among this machine's ranks. Returns their scratches, and why their GPUs have no
-    transport, if so."""
-    state, group, ranks, fault = membership.state, membership.group, membership.neighbours, ""
+def _join_neighbours(membership: Membership, scratch_bytes: int) -> list[Mapping]:
+    """Set up allsum's own transports among this machine's ranks. Returns their scratches."""
+    state, group, ranks = membership.state, membership.group, membership.neighbours
     scratches: list[Mapping] = []
     if len(ranks) == 1 or group.transport in _HOST_ENGINES:
-        return scratches, fault
+        return scratches
 
     def set_up_machine(local: Membership) -> None:
         machine.set_up(local)
@@ -156,14 +150,10 @@ def _join_neighbours(membership: Membership, scratch_bytes: int) -> tuple[list[M
         gpu=group.gpu if group.transport == "auto" else None,
         guard=lambda awaited: state.heard or (state.guard(frozenset()) if state.guard else None),
     )
-    try:
-        local = machine.assemble(neighbours, set_up_machine)
-    except PeerAccessError as error:
-        on_host = dataclasses.replace(neighbours, name=f"{neighbours.name}/host", gpu=None)
-        fault, local = str(error), machine.assemble(on_host, set_up_machine)
-    membership.local, membership.group = local, dataclasses.replace(group, channels=local.group.channels)
+    local = membership.local = machine.assemble(neighbours, set_up_machine)
+    membership.group = dataclasses.replace(group, channels=local.group.channels, link_fault=local.group.link_fault)
     local.state.nest_in(state, ranks)
-    return scratches, fault
+    return scratches
 
 
 def _prefers_mpi(placement: Placement) -> bool:

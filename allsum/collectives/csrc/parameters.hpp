@@ -49,10 +49,10 @@ inline Ref encode_signature(Arguments arguments) {
 }
 
 // `Windows` of selection.py.
-struct Windows {
+struct WindowRule {
   uint64 least_bytes, most_bytes, step_bytes, least_blocks, most_blocks;
 
-  explicit Windows(PyObject* python) {
+  explicit WindowRule(PyObject* python) {
     least_bytes = to_unsigned(attribute(python, NAME("least_bytes")));
     most_bytes = to_unsigned(attribute(python, NAME("most_bytes")));
     step_bytes = to_unsigned(attribute(python, NAME("step_bytes")));
@@ -80,10 +80,10 @@ class Sizing {
     units_ = to_unsigned(attribute(python, NAME("units")));
     in_pieces_ = is_true(attribute(python, NAME("in_pieces")));
     if (Ref direct = optional(python, NAME("direct_windows"))) direct_windows_.emplace(direct);
-    rank_ = to_unsigned(attribute(python, NAME("rank")));
   }
 
   size_t span_count() const { return spans_.size(); }
+  bool is_direct() const { return direct_windows_.has_value(); }
 
   // What every span is a multiple of, up to a vector.
   uint64 grain_bytes(uint64 input_bytes) const {
@@ -101,25 +101,28 @@ class Sizing {
     extent.longest_bytes = in_pieces_ ? std::min(unit, input_bytes) : longest_ * unit;
     uint32 blocks = windows_.blocks_for(extent.longest_bytes);
     extent.window_bytes = windows_.window_for(extent.longest_bytes, blocks);
+    extent.input_bytes = input_bytes;
     if (direct_windows_) {
-      uint64 piece = piece_bytes(input_bytes);
-      extent.direct_piece = clipped({rank_ * piece, piece}, input_bytes);
-      extent.direct_window_bytes = direct_windows_->window_for(piece, blocks);
+      extent.direct_piece_bytes = piece_bytes(input_bytes);
+      extent.direct_window_bytes = direct_windows_->window_for(extent.direct_piece_bytes, blocks);
     }
     return blocks;
   }
 
  private:
-  static constexpr uint64 kLineBytes = 128;  // pieces start on cache lines, so the last ones may be short or empty
+  static constexpr uint64 kLineBytes = 128;  // pieces start on cache lines and on steps, so the last ones may be short or empty
 
-  uint64 piece_bytes(uint64 input_bytes) const { return round_up(divide_up(input_bytes, spans_.size() / 2), kLineBytes); }
+  uint64 piece_bytes(uint64 input_bytes) const {
+    return round_up(divide_up(input_bytes, spans_.size() / 2), std::max(kLineBytes, windows_.step_bytes));
+  }
+
   uint64 unit_bytes(uint64 input_bytes) const { return in_pieces_ ? piece_bytes(input_bytes) : units_ ? input_bytes / units_ : 1; }
   static Span clipped(Span span, uint64 end) { return {span.offset, std::min(span.bytes, end - std::min(span.offset, end))}; }
 
-  Windows windows_;
-  std::optional<Windows> direct_windows_;
+  WindowRule windows_;
+  std::optional<WindowRule> direct_windows_;
   std::vector<Span> spans_;
-  uint64 longest_, units_, rank_;
+  uint64 longest_, units_;
   bool in_pieces_;
 };
 
@@ -135,14 +138,15 @@ inline Ref pack_extent(Arguments arguments) {
 inline Ref pack_place(Arguments arguments) {
   std::vector<int64> workspaces = to_numbers(arguments[0]);
   uint32 rank = to_unsigned(arguments[1]), channels = to_unsigned(arguments[2]);
-  Place place = {to_pointer<char>(item(arguments[0], rank)), to_pointer<Status>(arguments[3]), to_pointer<uint64>(arguments[4]), 0, rank, channels, nullptr, nullptr};
+  Place place = {to_pointer<char>(item(arguments[0], rank)), to_pointer<char>(arguments[3]), to_pointer<Status>(arguments[4]),
+                 to_pointer<uint64>(arguments[5]), 0, rank, channels, nullptr, nullptr};
   std::string packed(reinterpret_cast<char*>(&place), sizeof place);
   packed.append(reinterpret_cast<char*>(workspaces.data()), workspaces.size() * sizeof(int64));
   return bytes(packed.data(), packed.size());
 }
 
 inline Ref pack_message(Arguments arguments) {
-  Windows windows(arguments[0]);
+  WindowRule windows(arguments[0]);
   Message message = {to_signature(arguments[1]), to_unsigned(arguments[2])};
   message.window_bytes = windows.window_for(message.bytes, windows.blocks_for(message.bytes));
   message.peer = to_unsigned(arguments[3]), message.sending = is_true(arguments[4]), message.after = to_signed(arguments[5]);

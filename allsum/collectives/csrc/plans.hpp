@@ -7,6 +7,7 @@
 
 #include "collectives/csrc/calls.hpp"
 #include "collectives/csrc/parameters.hpp"
+#include "collectives/csrc/segments.hpp"
 #include "runtime/csrc/arrays.hpp"
 #include "runtime/csrc/cuda.hpp"
 
@@ -20,7 +21,8 @@ struct Argument {
 
   Ref array;
   Header header;
-  char* segment;  // of `Communicator.empty`, or null
+  Sharing sharing;
+  Ref table_for;  // of an input that a capture may share
 
   bool is_absent() const { return array == Py_None; }
 };
@@ -194,7 +196,7 @@ class Invocation {
   void launch(const Kernel& kernel, uint64 serial, PyObject* stream, bool capturing, uint64* replays = nullptr) {
     size_t size = kernel.parameters.size() * sizeof(uint64);
     char* parameters = static_cast<char*>(std::memcpy(alloca(size), kernel.parameters.data(), size));
-    uint32 blocks = count_ ? fill(kernel, parameters) : kernel.blocks;
+    uint32 blocks = count_ ? fill(kernel, parameters, capturing) : kernel.blocks;
     Place& place = *reinterpret_cast<Place*>(parameters + kernel.place_at);
     place.serial = serial, place.replays = replays;
     Trace on_host;
@@ -215,12 +217,16 @@ class Invocation {
   }
 
   // Put this call's addresses and lengths in place of the plan's. Returns the number of blocks.
-  uint32 fill(const Kernel& kernel, char* parameters) {
+  uint32 fill(const Kernel& kernel, char* parameters, bool capturing) {
     for (auto [offset, index] : kernel.addresses) std::memcpy(parameters + offset, &(*this)[index].header.data, sizeof(char*));
     if (!kernel.sizing) return kernel.blocks;
     Extent& extent = *reinterpret_cast<Extent*>(parameters + kernel.extent_at);
-    extent.input_segment = {reinterpret_cast<uint64*>(operand(kernel, 0).segment)};
-    extent.output_segment = {reinterpret_cast<uint64*>(operand(kernel, 1).segment)};
+    Argument& input = operand(kernel, 0);
+    extent.input_segment = input.sharing.segment, extent.output_segment = operand(kernel, 1).sharing.segment;
+    if (input.table_for && capturing && kernel.sizing->is_direct()) {
+      auto [low, high] = input.header.bounds();
+      extent.input_segment = {to_pointer<uint64>(call(input.table_for, number(low), number(high))), low};
+    }
     if (!signature_) return kernel.blocks;
     extent.signature = *signature_;
     return kernel.sizing->fill((*this)[0].header.contiguous_bytes(), extent, reinterpret_cast<Span*>(parameters + kernel.spans_at));
@@ -285,12 +291,8 @@ class PlanCache : public Object<PlanCache> {
     return invocation.results(*plan);
   }
 
-  Ref set_segments(Arguments arguments) {
-    segments_.clear();
-    for_items(arguments[0], [&](PyObject* pair) { segments_.emplace_back(to_pointer<char>(item(pair, 0)), to_pointer<char>(item(pair, 1))); });
-    std::sort(segments_.begin(), segments_.end());
-    return Py_None;
-  }
+  Ref set_segments(Arguments arguments) { return segments_ = Segments(arguments[0]), Py_None; }
+  Ref set_capture(Arguments arguments) { return table_for_ = arguments[0] == Py_None ? Ref() : Ref(arguments[0]), Py_None; }
 
   Ref clear(Arguments = {}) {
     auto dropped = std::exchange(plans_, {});  // dropping a plan may run Python, which must find the cache whole
@@ -327,10 +329,10 @@ class PlanCache : public Object<PlanCache> {
 
   void read(PyObject* call, Invocation& invocation, size_t index) {
     Argument& argument = invocation[index];
-    argument.segment = nullptr;
+    argument.sharing = {};
     if (argument.is_absent()) return;
     if (index && argument.array == invocation[0].array) {
-      argument.header = invocation[0].header, argument.segment = invocation[0].segment;
+      argument.header = invocation[0].header, argument.sharing = invocation[0].sharing;
       return;
     }
     try {
@@ -338,19 +340,19 @@ class PlanCache : public Object<PlanCache> {
     } catch (Raised) {
       if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
       PyErr_Clear();  // the operation finds the same fault, and knows the array's name
-      for (size_t i = 0; i < invocation.size(); ++i) invocation[i].segment = nullptr;
+      for (size_t i = 0; i < invocation.size(); ++i) invocation[i].sharing = {};
       describe(call, invocation);
       runtime::Arrays::instance().read(argument.array, NAME("an array"), argument.header);
     }
-    if (segments_.empty()) return;
-    auto [low, high] = argument.header.bounds();
-    auto after = std::upper_bound(segments_.begin(), segments_.end(), low, [](char* at, auto& segment) { return at < segment.first; });
-    if (after != segments_.begin() && high <= after[-1].second) argument.segment = after[-1].first;
+    argument.sharing = segments_.find(argument.header);
+    if (table_for_ && index == 0 && argument.sharing.access == kPrivate && argument.header.gpu >= 0) {
+      argument.sharing.access = kReadable, argument.table_for = table_for_;
+    }
   }
 
   Ref describe(PyObject* call, Invocation& invocation) {
-    Ref shared = tuple_of(invocation.size(), [&](size_t i) { return boolean(invocation[i].segment); });
-    return call_method(self(), NAME("make"), call, invocation.arrays(), shared);
+    Ref access = tuple_of(invocation.size(), [&](size_t i) { return number(int64(invocation[i].sharing.access)); });
+    return call_method(self(), NAME("make"), call, invocation.arrays(), access);
   }
 
   // 0 if it is new. The operation refuses an unhashable option by name.
@@ -402,7 +404,7 @@ class PlanCache : public Object<PlanCache> {
       if (scope == kAnyLength && !(header.axes && header.contiguous_bytes())) return false;
       scope == kAnyLength ? header.add_kind(key) : header.add_layout(key);
       int64 address = reinterpret_cast<int64>(header.data), alignment = (address | 16) & -(address | 16);
-      key.add(2 * (scope == kAddresses ? address : alignment) + (argument.segment != nullptr));
+      key.add(4 * (scope == kAddresses ? address : alignment) + argument.sharing.access);
     }
     return scope == kAddresses || add_overlaps(invocation, key) || scope == kLayouts;
   }
@@ -440,7 +442,8 @@ class PlanCache : public Object<PlanCache> {
   int64 last_call_number_ = 0;
   Key key_;  // of a look-up, which runs no Python
   runtime::ByKey<std::vector<std::shared_ptr<Plan>>> plans_;
-  std::vector<std::pair<char*, char*>> segments_;
+  Segments segments_;
+  Ref table_for_;
 };
 
 }  // namespace allsum::collectives

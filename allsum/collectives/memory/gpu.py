@@ -5,13 +5,14 @@ import ctypes
 import functools
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from allsum.collectives.algorithms.device.workspace import round_up
-from allsum.collectives.memory.segments import Mapping
+from allsum.collectives.memory.segments import Mapping, PeerAccessError
 from allsum.errors import AllsumError
 from allsum.runtime.arrays import Array
-from allsum.runtime.devices import Gpu, call, driver, gpu_attribute
+from allsum.runtime.devices import Gpu, OutOfMemoryError, call, driver, gpu_attribute
 from allsum.runtime.libraries import import_cupy
 from allsum.runtime.ordering import new_stream
 
@@ -42,37 +43,79 @@ class GpuMemory:
     """Allocations are passed as descriptors, which keep them alive when their owner dies, or else as IPC handles."""
 
     def __init__(self, gpu: Gpu, use_descriptors: bool, among_threads: bool) -> None:
-        self._gpu, self.use_descriptors, self._among_threads = gpu, use_descriptors, among_threads
+        self.gpu, self.use_descriptors, self.among_threads = gpu, use_descriptors, among_threads
         self.can_withdraw = use_descriptors or among_threads
         with gpu.current():
-            self._stream = new_stream()
+            self.stream = new_stream()
 
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
-        with self._gpu.current():
+        with self.gpu.current():
             mapping, ticket, descriptor = self._create(nbytes) if self.use_descriptors else self._create_classic(nbytes)
         _of_this_process[mapping.address] = mapping
-        return mapping, mapping.address if self._among_threads else ticket, descriptor
+        return mapping, mapping.address if self.among_threads else ticket, descriptor
 
     def attach(self, ticket: Any, descriptor: int | None) -> Mapping:
-        if self._among_threads:
+        if self.among_threads:
             return _of_this_process[ticket]
-        with self._gpu.current():
-            if self.use_descriptors:
+        try:
+            if not self.use_descriptors:
+                return self.open_classic(*ticket)
+            with self.gpu.current():
                 return self._adopt(call("cuMemImportFromShareableHandle", descriptor, self._handle_type), ticket)
-            nbytes, handle = ticket[0], driver().CUipcMemHandle()
-            ctypes.memmove(handle.getPtr(), ticket[1], len(ticket[1]))
-            flags = driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        except OutOfMemoryError:
+            raise
+        except AllsumError as error:
+            raise PeerAccessError(str(error)) from None
+
+    def private(self, nbytes: int) -> Mapping:
+        """Zeroed memory for this rank alone."""
+        with self.gpu.current():
+            address = int(call("cuMemAlloc", nbytes))
+        self.zero(mapping := self._mapping(address, nbytes, ("cuMemFree", address)))
+        return mapping
+
+    def classic_handle(self, address: int) -> bytes:
+        with self.gpu.current():
+            handle = call("cuIpcGetMemHandle", address)
+        return ctypes.string_at(handle.getPtr(), 64)
+
+    def open_classic(self, raw: bytes, nbytes: int) -> Mapping:
+        handle, flags = driver().CUipcMemHandle(), driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        ctypes.memmove(handle.getPtr(), raw, len(raw))
+        with self.gpu.current():
             address = int(call("cuIpcOpenMemHandle", handle, flags))
-            return self._mapping(address, nbytes, ("cuIpcCloseMemHandle", address))
+        return self._mapping(address, nbytes, ("cuIpcCloseMemHandle", address))
+
+    def descriptor_at(self, address: int) -> int:
+        """Of an allocation that `cuMemCreate` made."""
+        with self.gpu.current():
+            handle = call("cuMemRetainAllocationHandle", address)
+            try:
+                return self._descriptor(handle)
+            finally:
+                call("cuMemRelease", handle)
+
+    def reserve(self, nbytes: int) -> "Reservation":
+        with self.gpu.current():
+            return Reservation(self.gpu, int(call("cuMemAddressReserve", nbytes, 0, 0, 0)), nbytes)
+
+    def map_for_reading(self, reservation: "Reservation", offset: int, nbytes: int, descriptor: int) -> None:
+        with self.gpu.current():
+            handle = call("cuMemImportFromShareableHandle", descriptor, self._handle_type)
+            reservation.undo.insert(0, ("cuMemUnmap", reservation.address + offset, nbytes))
+            try:
+                self._map_at(reservation.address + offset, nbytes, handle, "READ")
+            finally:
+                call("cuMemRelease", handle)
 
     def write(self, address: int, data: bytes) -> None:
         self._now("cuMemcpyHtoDAsync", address, data, len(data))
 
     def withdraw(self, mapping: Mapping, start: int, stop: int) -> None:
         """An allocation moves whole, while the GPU is idle."""
-        with self._gpu.current():
+        with self.gpu.current():
             call("cuCtxSynchronize")
-            if self._among_threads:
+            if self.among_threads:
                 # They use our own addresses. But our kernel has now taken its note back, so this outlasts all of
                 # theirs that saw it.
                 return call("cuCtxSynchronize")
@@ -98,16 +141,16 @@ class GpuMemory:
 
     def array(self, address: int, nbytes: int, owner: object) -> Array:
         cupy = import_cupy()
-        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self._gpu.index)
+        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self.gpu.index)
         return cupy.ndarray((nbytes,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
 
     def close(self) -> None:
-        call("cuStreamDestroy", self._stream)
+        call("cuStreamDestroy", self.stream)
 
     def _now(self, function: str, *arguments: Any) -> None:
-        with self._gpu.current():
-            call(function, *arguments, self._stream)
-            call("cuStreamSynchronize", self._stream)
+        with self.gpu.current():
+            call(function, *arguments, self.stream)
+            call("cuStreamSynchronize", self.stream)
 
     @property
     def _handle_type(self) -> Any:
@@ -115,7 +158,7 @@ class GpuMemory:
 
     def _locate(self, description: Any) -> Any:
         description.location.type = driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        description.location.id = self._gpu.index
+        description.location.id = self.gpu.index
         return description
 
     def _properties(self) -> Any:
@@ -129,11 +172,15 @@ class GpuMemory:
         recommended = driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         nbytes = round_up(nbytes, call("cuMemGetAllocationGranularity", properties, recommended))
         handle = call("cuMemCreate", nbytes, properties, 0)
-        if self._among_threads:
+        if self.among_threads:
             return self._adopt(handle, nbytes), nbytes, None
+        descriptor = self._descriptor(handle)
+        return self._adopt(handle, nbytes), nbytes, descriptor
+
+    def _descriptor(self, handle: Any) -> int:
         descriptor = int(call("cuMemExportToShareableHandle", handle, self._handle_type, 0))
         os.set_inheritable(descriptor, False)
-        return self._adopt(handle, nbytes), nbytes, descriptor
+        return descriptor
 
     def _adopt(self, handle: Any, nbytes: int) -> Mapping:
         try:
@@ -142,29 +189,47 @@ class GpuMemory:
             call("cuMemRelease", handle)  # the mapping keeps the memory
 
     def _map(self, handle: Any, nbytes: int) -> Mapping:
-        address = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
-        mapping = self._mapping(address, nbytes, ("cuMemUnmap", address, nbytes), ("cuMemAddressFree", address, nbytes))
-        self._map_at(address, nbytes, handle)
+        mapping = self.reserve(nbytes)
+        mapping.undo.insert(0, ("cuMemUnmap", mapping.address, nbytes))
+        self._map_at(mapping.address, nbytes, handle)
         return mapping
 
-    def _map_at(self, address: int, nbytes: int, handle: Any) -> None:
+    def _map_at(self, address: int, nbytes: int, handle: Any, rights: str = "READWRITE") -> None:
         call("cuMemMap", address, nbytes, 0, handle, 0)
         access = self._locate(driver().CUmemAccessDesc())
-        access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        access.flags = getattr(driver().CUmemAccess_flags, f"CU_MEM_ACCESS_FLAGS_PROT_{rights}")
         call("cuMemSetAccess", address, nbytes, [access], 1)
 
     def _create_classic(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
-        nbytes = round_up(nbytes, 2 << 20)  # a handle exposes the whole page that holds a smaller allocation
-        address = int(call("cuMemAlloc", nbytes))
-        mapping = self._mapping(address, nbytes, ("cuMemFree", address))
-        handle = call("cuIpcGetMemHandle", address)
-        return mapping, (nbytes, ctypes.string_at(handle.getPtr(), 64)), None
+        mapping = self.private(round_up(nbytes, 2 << 20))  # a handle exposes the whole page of a smaller allocation
+        return mapping, (self.classic_handle(mapping.address), mapping.nbytes), None
 
     def _mapping(self, address: int, nbytes: int, *undo: tuple[Any, ...]) -> Mapping:
-        return Mapping(address, nbytes, functools.partial(_release, self._gpu, undo))
+        return Mapping(address, nbytes, functools.partial(_release, self.gpu, undo))
 
 
-def _release(gpu: Gpu, undo: tuple[tuple[Any, ...], ...]) -> None:
+class UnsharedGpuMemory(GpuMemory):
+    """For GPUs that cannot reach each other's memory."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu, use_descriptors=False, among_threads=False)
+
+    def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        return self.private(nbytes), None, None
+
+    def attach(self, ticket: Any, descriptor: int | None) -> Mapping:
+        return Mapping(0, 0, lambda: None)
+
+
+class Reservation(Mapping):
+    """Addresses that allocations are mapped to."""
+
+    def __init__(self, gpu: Gpu, address: int, nbytes: int) -> None:
+        self.undo: list[tuple[Any, ...]] = [("cuMemAddressFree", address, nbytes)]
+        super().__init__(address, nbytes, functools.partial(_release, gpu, self.undo))
+
+
+def _release(gpu: Gpu, undo: Sequence[tuple[Any, ...]]) -> None:
     with gpu.current():
         # Unmapping does not wait for the kernels that use the memory. A broken context has reported itself already.
         for function, *arguments in (("cuCtxSynchronize",), *undo):

@@ -59,6 +59,10 @@ class HostMemory:
         address = _map(ticket, mmap.MAP_SHARED, descriptor)
         return Mapping(address, ticket, functools.partial(_libc.munmap, address, ticket))
 
+    def private(self, nbytes: int) -> Mapping:
+        address = _map(nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        return Mapping(address, nbytes, functools.partial(_libc.munmap, address, nbytes))
+
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))
 

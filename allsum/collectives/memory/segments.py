@@ -5,12 +5,28 @@ import struct
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from allsum.collectives.control.base import JointError
 from allsum.collectives.control.local import LocalControl
+from allsum.collectives.requests import Access
 from allsum.runtime.arrays import Array
 
 _HEADER_BYTES = 1024  # an array's segment opens with its address in every rank's process, for parameters.cuh
+
+
+class PeerAccessError(JointError):
+    """A rank cannot reach another's GPU memory."""
+
+
+class Segment(NamedTuple):
+    """Addresses of this rank that its peers have mapped, for csrc/segments.hpp."""
+
+    low: int
+    high: int
+    table: int  # which holds the address of `low` in each rank's process
+    access: Access
+    allocations: tuple[tuple[int, int, int], ...] = ()  # the bounds and ids of those that a framework might free
 
 
 class Mapping:
@@ -30,13 +46,15 @@ def _unless_forked(pid: int, unmap: Callable[[], None]) -> None:
         unmap()
 
 
-class Memory(Protocol):
-    can_withdraw: bool
-
+class Mappable(Protocol):
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
         """New memory, with the ticket and the descriptor that let a peer attach to it."""
 
     def attach(self, ticket: Any, descriptor: int | None) -> Mapping: ...
+
+
+class Memory(Mappable, Protocol):
+    can_withdraw: bool
 
     def write(self, address: int, data: bytes) -> None: ...
 
@@ -48,12 +66,12 @@ class Memory(Protocol):
 
 
 @dataclass
-class Segment:
+class Shared:
     mappings: dict[int, Mapping]  # of each rank's allocation, ours included
     addresses_of_ours: list[int]  # in each rank's process
 
 
-def share(control: LocalControl, memory: Memory, call: str, nbytes: int) -> Segment:
+def share(control: LocalControl, memory: Mappable, call: str, nbytes: int) -> Shared:
     """Collective: each rank allocates `nbytes` and maps every other rank's allocation."""
     mappings: dict[int, Mapping] = {}
     descriptors: dict[int, int | None] = {}
@@ -62,16 +80,24 @@ def share(control: LocalControl, memory: Memory, call: str, nbytes: int) -> Segm
         mappings[control.rank], ticket, descriptors[control.rank] = memory.allocate(nbytes)
         return ticket
 
-    def attach() -> list[int]:
-        for peer in set(range(control.size)) - {control.rank}:
-            mappings[peer] = memory.attach(tickets[peer], descriptors[peer])
+    def attach() -> list[int] | str:
+        try:
+            for peer in set(range(control.size)) - {control.rank}:
+                mappings[peer] = memory.attach(tickets[peer], descriptors[peer])
+        except PeerAccessError as error:
+            return f"rank {control.state.job.rank} cannot map the memory of rank {control.state.members[peer]}: {error}"
         return [mappings[rank].address for rank in range(control.size)]
 
     try:
         tickets = control.together(call, allocate)
         for rank, message in enumerate(control.exchange(call, descriptor=descriptors[control.rank])):
             descriptors.setdefault(rank, message.descriptor)
-        return Segment(mappings, [addresses[control.rank] for addresses in control.together(call, attach)])
+        addresses_of_ours = []
+        for outcome in control.together(call, attach):
+            if isinstance(outcome, str):
+                raise PeerAccessError(outcome)
+            addresses_of_ours.append(outcome[control.rank])
+        return Shared(mappings, addresses_of_ours)
     finally:
         for descriptor in descriptors.values():
             if descriptor is not None:
@@ -97,18 +123,19 @@ class SharedArrays:
 
     def allocate(self, call: str, nbytes: int) -> Array:
         self._reclaim(call)
-        segment = share(self._control, self._memory, call, _HEADER_BYTES + nbytes)
-        own = segment.mappings[self._control.rank]
-        self._memory.write(own.address, struct.pack(f"{self._control.size}P", *segment.addresses_of_ours))
+        shared = share(self._control, self._memory, call, _HEADER_BYTES + nbytes)
+        own = shared.mappings[self._control.rank]
+        self._memory.write(own.address, struct.pack(f"{self._control.size}P", *shared.addresses_of_ours))
         self._allocations += 1
-        self._mappings |= {(owner, self._allocations): mapping for owner, mapping in segment.mappings.items()}
+        self._mappings |= {(owner, self._allocations): mapping for owner, mapping in shared.mappings.items()}
         lease = _Lease(own)
         self._leases[self._allocations] = weakref.ref(lease)
         return self._memory.array(own.address + _HEADER_BYTES, nbytes, lease)
 
-    def bounds(self) -> tuple[tuple[int, int], ...]:
-        """Of this rank's segments. Peers get no array that cannot be taken back."""
-        return tuple((own.address, own.address + own.nbytes) for own in self._own() if self._memory.can_withdraw)
+    def segments(self) -> tuple[Segment, ...]:
+        """This rank's. Peers get no array that cannot be taken back."""
+        own = self._own() if self._memory.can_withdraw else []
+        return tuple(Segment(each.address, each.address + each.nbytes, each.address, Access.WRITABLE) for each in own)
 
     def withdraw(self, start: int, stop: int) -> None:
         """Put these addresses out of the reach of a peer that may still be in a failed call."""

@@ -41,7 +41,7 @@ struct Brake {
 
   DEVICE void stop_channels() const {
     ROLLED for (uint64 index = 0; index < channel_count; ++index) {
-      *reinterpret_cast<uint64*>(channels + index * channel_bytes + sizeof(Counters)) = 1;  // `Channel::failed`
+      *reinterpret_cast<uint64*>(channels + index * channel_bytes + sizeof(Counters)) = 1;  // `ChannelState::failed`
     }
   }
 

@@ -87,7 +87,7 @@ class Gate:
         channels = 0, 0, 0
         if local:
             geometry = local.target.geometry
-            channels = local.workspaces[local.control.rank].address, geometry.channel_bytes, geometry.channels
+            channels = local.channel_states, geometry.state_bytes, geometry.channels
         self._brake = struct.pack("PPPQQ", address, self._page.address, *channels)
         self._calls = 0
         self._enqueued = collections.deque[tuple[Claim, int]](maxlen=_MOST_ENQUEUED)  # each with its serial

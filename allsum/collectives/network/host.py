@@ -17,7 +17,7 @@ from allsum.collectives.network.schedule import Inside, Scheduler, Windows
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import EngineTransport, header_of
 from allsum.collectives.plan import Plan
-from allsum.collectives.requests import Request, Span, Transfer
+from allsum.collectives.requests import Access, Request, Span, Transfer
 from allsum.errors import AllsumError
 from allsum.runtime.arrays import Array, View
 
@@ -54,7 +54,7 @@ class HostTransport(EngineTransport):
         self._loans = loans.Loans()
         self._areas = {Area.SCRATCH: self._memory, Area.OPENING: control.memory}  # and during a call, those lent to it
 
-    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
+    def collective(self, request: Request, x: View, out: View, access: Access, indices: tuple[int, int]) -> Plan:
         op, claim = request.signature.op, self._claim(request)
         native = request.signature.algorithm == "native" and op is not None and self._engine.reduces(request.dtype, op)
 

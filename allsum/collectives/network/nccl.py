@@ -32,7 +32,7 @@ from allsum.collectives.network.streams import Streams
 from allsum.collectives.network.topology import Topology
 from allsum.collectives.network.transport import EngineTransport, header_of
 from allsum.collectives.plan import Plan
-from allsum.collectives.requests import Request, Transfer
+from allsum.collectives.requests import Access, Request, Transfer
 from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.errors import AllsumError
 from allsum.runtime import nccl
@@ -97,7 +97,7 @@ class NcclTransport(EngineTransport):
         self._replays = Replays(self._streams, self._hops_in(self._opening, {}), may_mix)
         self.state.find_stall, self.state.doubts_calls = self._find_stall, True
 
-    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
+    def collective(self, request: Request, x: View, out: View, access: Access, indices: tuple[int, int]) -> Plan:
         claim = self._claim(request)
         if request.signature.algorithm == "native" and (bind := native.call_for(request, self._engine)):
             return self._plan("native", claim.call, self._native(claim, request, x, out, bind), x[1])

@@ -8,6 +8,7 @@ import numpy as np
 
 from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.health.wording import pair_mismatch
+from allsum.collectives.memory.segments import Segment
 from allsum.collectives.network import staging
 from allsum.collectives.network.actions import Action, Copy, Fold, Hop, Piece
 from allsum.collectives.network.claims import Claim
@@ -15,7 +16,7 @@ from allsum.collectives.network.control import NetworkControl, Step
 from allsum.collectives.network.engines.base import Buffer
 from allsum.collectives.network.schedule import Message, Scheduler
 from allsum.collectives.plan import Plan
-from allsum.collectives.requests import PATTERNS, Bundle, Container, Request, Span, Transfer
+from allsum.collectives.requests import PATTERNS, Access, Bundle, Container, Request, Span, Transfer
 from allsum.collectives.signature import Signature
 from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime import call_path
@@ -37,20 +38,20 @@ class EngineTransport:
         self.control, self.state, self.scheduler, self._local = control, control.state, scheduler, local
         self._neighbours = {rank: index for index, rank in enumerate(scheduler.neighbours)}
 
-    def collective(self, request: Request, x: View, out: View, shared: bool, indices: tuple[int, int]) -> Plan:
+    def collective(self, request: Request, x: View, out: View, access: Access, indices: tuple[int, int]) -> Plan:
         raise NotImplementedError
 
     def container(self, container: Container, like: View) -> Plan:
         signature = container.signature(container.parts)
         request = Request(PATTERNS[signature.operation], signature, UINT8, None, (), (), 0, 0, container=container)
-        return self.collective(request, like, like, False, (0, 0))
+        return self.collective(request, like, like, Access.PRIVATE, (0, 0))
 
     def shared_bytes(self, call: str, nbytes: int) -> Array:
         made = []
         self.control.together(call, lambda: made.append(self._allocate(nbytes)))
         return made[0]
 
-    def segments(self) -> tuple[tuple[int, int], ...]:
+    def segments(self) -> tuple[Segment, ...]:
         return ()
 
     def _claim(self, request: Request) -> Claim:

@@ -7,9 +7,22 @@ import operator
 from typing import Any
 
 from allsum import settings
+from allsum.collectives.ops import int8_between_machines
 from allsum.collectives.plan import AnyLength, Plan, PlanCache
-from allsum.collectives.requests import NOTHING, PATTERNS, Pattern, Request, Span, World, whole_number
-from allsum.collectives.signature import ALGORITHMS, NO_ROOT, OPS, Signature
+from allsum.collectives.requests import (
+    INT8_BLOCK_LENGTH,
+    NOTHING,
+    PATTERNS,
+    Access,
+    Columns,
+    Pattern,
+    Request,
+    Span,
+    World,
+    whole_number,
+)
+from allsum.collectives.signature import ALGORITHMS, COMPRESSIONS, NO_ROOT, OPS, Signature
+from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime.arrays import Array, View, require_output, view
 from allsum.runtime.layout import Layout, overlaps, same_elements
 from allsum.runtime.libraries import Shape
@@ -25,7 +38,7 @@ _OPS_BY_KIND = {
 }
 
 
-def plan(cache: PlanCache, arrays: tuple[Array, Array], shared: tuple[bool, bool], name: str, *options: Any) -> Plan:
+def plan(cache: PlanCache, arrays: tuple[Array, Array], access: tuple[int, int], name: str, *options: Any) -> Plan:
     """`options` are those of `Collective`."""
     world, (x, out) = cache.world, arrays
     source = None if x is None and out is not None and name == "scatter" else view(x, "x")
@@ -42,12 +55,21 @@ def plan(cache: PlanCache, arrays: tuple[Array, Array], shared: tuple[bool, bool
 
     if request.result_shape is None:
         cut = collective.cut_input(source)
-        prepared = transport.collective(request, cut, cut, False, (0, 0))  # the output is never written
+        prepared = transport.collective(request, cut, cut, Access.PRIVATE, (0, 0))  # the output is never written
     elif target is None:
         return Plan.allocating(source[1], {1: request.result_shape}, AnyLength(**ratios) if request.scales else None)
     else:
-        source, target = collective.cut_operands(request, source, target)
-        prepared = transport.collective(request, source, target, all(shared), (int(x is None), 1))
+        operands = collective.cut_operands(request, source, target)
+        if request.signature.compress and not isinstance(transport, PeerMemoryTransport):
+            nothing = collective.request_for_all(_reshaped(source[1], (0,), (1,)), request.signature)
+            comparison = transport.collective(nothing, source, source, Access.PRIVATE, (0, 0))
+            whole = int8_between_machines.Operands(source, target, collective.own_columns(source[1]))
+            prepared = int8_between_machines.plan(cache, collective.op, comparison, [whole])
+        else:
+            if collective.splits_a_block(source[1]):
+                whole_sum, operands = collective.request_for_all(source[1], request.signature), (source, target)
+                request = dataclasses.replace(whole_sum, kept=collective.own_columns(source[1]))
+            prepared = transport.collective(request, *operands, Access.of_call(*access), (int(x is None), 1))
         prepared = dataclasses.replace(prepared, outputs=(1,))
     any_length = prepared.any_length and dataclasses.replace(prepared.any_length, **ratios)
     return dataclasses.replace(prepared, any_length=any_length)
@@ -66,6 +88,7 @@ class Collective:
     concat_axis: Any = 0
     split_counts: Counts = None
     concat_counts: Counts = None
+    compress: Any = None
 
     def request(self, x: Layout) -> Request:
         return self._request(x.shape, x)
@@ -102,6 +125,32 @@ class Collective:
             )
         return x, out
 
+    def request_for_all(self, x: Layout, signature: Signature) -> Request:
+        """An all-reduce that stands in for this call."""
+        request = Collective(self.world, PATTERNS["all_reduce"], op=self.op).request(x)
+        return dataclasses.replace(request, signature=signature, scales=False)
+
+    def splits_a_block(self, x: Layout) -> bool:
+        """Whether a compressed block spans two pieces. Each rank then gets the whole sum, and keeps its own rows."""
+        if not (self.compress and self.own_columns(x)):
+            return False
+        inner, starts = self._starts(x)
+        cuts = starts[:-1] if self.split_axis == 0 else [inner] if self._has_counts else starts
+        return math.gcd(*cuts) % INT8_BLOCK_LENGTH > 0
+
+    def own_columns(self, x: Layout) -> Columns | None:
+        if not (self.pattern.splits and x.size):
+            return None
+        starts = [start * x.dtype.itemsize for start in self._starts(x)[1]]
+        first, end = starts[self.world.rank :][:2]
+        return Columns(starts[-1], first, end - first)
+
+    def _starts(self, x: Layout) -> tuple[int, list[int]]:
+        """The elements of a row, and where among all the rows each piece starts and the last ends."""
+        length, *inner = (x.shape or (1,))[self.split_axis :]
+        rows = _split(length, self.split_counts, "counts", self.world.size)
+        return math.prod(inner), [math.prod(inner) * row for row in itertools.accumulate(rows, initial=0)]
+
     def _request(self, input_shape: Shape, like: Layout) -> Request:
         pattern, (rank, size), dtype = self.pattern, self.world, like.dtype
         root = self.world.peer(self.root, "root") if pattern.is_rooted else NO_ROOT
@@ -124,7 +173,9 @@ class Collective:
             algorithm=checked_algorithm(self.algorithm),
             root=root,
             details=self._details(),
+            compress=checked_compress(self.compress, self.op, like),
         )
+        by_rows = by_rows and not (self.compress and pattern.splits)  # where blocks fall depends on the length
         sizes = [span.nbytes for span in (outgoing if pattern.splits else incoming)]
         return Request(
             pattern,
@@ -216,6 +267,18 @@ def checked_op(op: Any, x: Layout) -> str:
     if op not in _OPS_BY_KIND[x.dtype.kind]:
         raise TypeError(f"op is {op!r} and x has dtype {x.dtype}; expected {', '.join(_OPS_BY_KIND[x.dtype.kind])}")
     return op
+
+
+def checked_compress(compress: Any, op: Any, x: Layout) -> str | None:
+    if compress is None:
+        return None
+    if not isinstance(compress, str) or compress not in COMPRESSIONS:
+        raise ValueError(f"compress is {compress!r}; expected None or {COMPRESSIONS[0]!r}")
+    if op not in ("sum", "avg"):
+        raise ValueError(f"compress is {compress!r} and op is {op!r}; only sum and avg can be compressed")
+    if x.dtype.kind != "float":
+        raise TypeError(f"compress is {compress!r} and x has dtype {x.dtype}; only floats can be compressed")
+    return compress
 
 
 def checked_algorithm(algorithm: Any) -> str | None:

@@ -18,7 +18,7 @@ from allsum.collectives.health.checksums import GpuSum, HostSum
 from allsum.collectives.health.wording import for_members, minority, name_ranks, tabulate
 from allsum.collectives.ops.basic import Collective
 from allsum.collectives.plan import PlanCache
-from allsum.collectives.requests import PATTERNS
+from allsum.collectives.requests import PATTERNS, Access
 from allsum.errors import AllsumError, MismatchError, RankError
 from allsum.runtime import call_path
 from allsum.runtime.arrays import view
@@ -93,7 +93,7 @@ class CheckSame:
         request = Collective(self._plans.world, PATTERNS["all_reduce"], "packet", "max").request(layout)
         request = dataclasses.replace(request, signature=request.signature._replace(operation=_CALL))
         x, out = (total.total_at, layout), (ctypes.addressof(total.result), layout)
-        plan = self._plans.transport_for(layout, "x").collective(request, x, out, False, (0, 1))
+        plan = self._plans.transport_for(layout, "x").collective(request, x, out, Access.PRIVATE, (0, 1))
         return total, call_path.FixedPlan(self._state, dataclasses.replace(plan, description=_CALL, any_length=None))
 
     def _trade(self, total: HostSum, arrays: Mapping[str, _Operand], texts: dict[str, str]) -> list[_Parts]:

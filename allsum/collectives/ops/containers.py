@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from allsum.collectives.algorithms.device.workspace import round_up
+from allsum.collectives.ops import int8_between_machines
 from allsum.collectives.ops.basic import Collective
 from allsum.collectives.plan import Plan, PlanCache
-from allsum.collectives.requests import PART_ALIGNMENT_BYTES, PATTERNS, Bundle, Container, Part
+from allsum.collectives.requests import INT8_BLOCK_LENGTH, PART_ALIGNMENT_BYTES, PATTERNS, Bundle, Container, Part
+from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime.arrays import Array, View, require_output, view
-from allsum.runtime.dtypes import UINT8, DType
+from allsum.runtime.dtypes import FLOAT32, UINT8, DType
 from allsum.runtime.layout import Layout, overlaps, same_elements
 from allsum.runtime.libraries import NUMPY
 
@@ -19,14 +21,14 @@ from allsum.runtime.libraries import NUMPY
 def plan(
     cache: PlanCache,
     arrays: tuple[Array, ...],
-    shared: tuple[bool, ...],
+    access: tuple[int, ...],
     labels: Sequence[int | str],
     name: str,
     *options: Any,
 ) -> Plan:
     """The arrays are the inputs and then the outputs, both in the order of `labels`. `options` are `Collective`'s."""
     count, collective = len(labels), Collective(cache.world, PATTERNS[name], *options)
-    bare = collective.request(_flat(0, UINT8))
+    bare = collective.request(_flat(0, FLOAT32 if collective.compress else UINT8))
     if bare.signature.algorithm == "native":  # an engine's own collectives take one array
         bare = dataclasses.replace(bare, signature=bare.signature._replace(algorithm=None))
     names = [f"{side}[{label}]" for side in ("x", "out") for label in labels]
@@ -56,7 +58,13 @@ def plan(
         return Plan.allocating(first, {part.indices[1]: part.x[1].shape for part in alike})
     container = Container(bare.signature, tuple(parts), functools.partial(bundle, collective))
     outputs = tuple(range(count, 2 * count)) * receives
-    return dataclasses.replace(transport.container(container, like), outputs=outputs, inputs=count)
+    if collective.compress and not isinstance(transport, PeerMemoryTransport):
+        comparison = transport.container(dataclasses.replace(container, bundle=lambda parts: []), like)
+        operands = [int8_between_machines.Operands(part.x, part.out) for part in parts]
+        prepared = int8_between_machines.plan(cache, collective.op, comparison, operands)
+    else:
+        prepared = transport.container(container, like)
+    return dataclasses.replace(prepared, outputs=outputs, inputs=count)
 
 
 def bundle(collective: Collective, parts: Sequence[Part]) -> list[Bundle]:
@@ -67,7 +75,8 @@ def bundle(collective: Collective, parts: Sequence[Part]) -> list[Bundle]:
     by_dtype = sorted((part for part in parts if part.x[1].size), key=lambda part: dtype_of(part).name)
     for dtype, group in itertools.groupby(by_dtype, dtype_of):
         members = tuple(group)
-        padded = (round_up(part.x[1].nbytes, PART_ALIGNMENT_BYTES) for part in members)
+        step_bytes = INT8_BLOCK_LENGTH * dtype.itemsize if collective.compress else PART_ALIGNMENT_BYTES
+        padded = (round_up(part.x[1].nbytes, step_bytes) for part in members)
         *starts, nbytes = itertools.accumulate(padded, initial=0)
         request = collective.request(_flat(nbytes, dtype))
         signature = request.signature._replace(algorithm=members[0].signature.algorithm)

@@ -18,7 +18,7 @@ _SHOWN_TRANSFERS = 4
 def plan(
     cache: PlanCache,
     arrays: tuple[Array, ...],
-    shared: tuple[bool, ...],
+    access: tuple[int, ...],
     destinations: tuple[int, ...],
     sources: tuple[int, ...],
     listed: bool = False,

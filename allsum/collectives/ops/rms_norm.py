@@ -1,4 +1,4 @@
-"""`all_reduce_rms_norm`: one kernel where latency matters, and otherwise the two calls whose bits it has."""
+"""`all_reduce_rms_norm`: one kernel on a machine's GPUs, and otherwise the two calls whose bits it has."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,7 @@ from typing import Any
 from allsum.collectives.algorithms import rms_norm
 from allsum.collectives.ops.basic import Collective
 from allsum.collectives.plan import Plan, PlanCache
-from allsum.collectives.requests import PATTERNS, Request, World
+from allsum.collectives.requests import PATTERNS, Access, Request, World
 from allsum.collectives.signature import Signature, dtype_detail, float_detail
 from allsum.collectives.transports.peer import PeerMemoryTransport
 from allsum.runtime.arrays import Array, View, require_output, view
@@ -25,7 +25,7 @@ def outputs(out: Any) -> Any:
     return out or (None, None)
 
 
-def plan(cache: PlanCache, arrays: tuple[Array, ...], shared: tuple[bool, ...], eps: Any) -> Plan:
+def plan(cache: PlanCache, arrays: tuple[Array, ...], access: tuple[int, ...], eps: Any) -> Plan:
     # Most jobs would load the kernels for nothing.
     from allsum.kernels.norm import add_rms_norm, check_rows_and_weight
     from allsum.kernels.operands import NOT_NEGATIVE, Operand, require_one_device
@@ -43,7 +43,7 @@ def plan(cache: PlanCache, arrays: tuple[Array, ...], shared: tuple[bool, ...], 
 
     request, transport = request_for(cache.world, x, eps, views[_WEIGHT][1].dtype), cache.transport_for(x, "x")
     if isinstance(transport, PeerMemoryTransport):
-        call = transport.call(request, views[_X], views[_NORMED], False, (_X, _NORMED))
+        call = transport.call(request, views[_X], views[_NORMED], Access.PRIVATE, (_X, _NORMED))
         if launch := rms_norm.launch_for(call, [(views[index], index) for index in (_RESIDUAL, _WEIGHT, _TOTAL)], eps):
             return dataclasses.replace(transport.plan(launch, call.request.signature, x), outputs=(_NORMED, _TOTAL))
 
@@ -52,7 +52,9 @@ def plan(cache: PlanCache, arrays: tuple[Array, ...], shared: tuple[bool, ...], 
     def normalize(stream: Stream, arrays: tuple[Array, ...]) -> None:
         add_rms_norm(arrays[sums], arrays[_RESIDUAL], arrays[_WEIGHT], eps, out=arrays[_NORMED:], stream=stream)
 
-    all_reduce = transport.collective(request, views[_X], views[sums], shared[_X] and shared[sums], (_X, sums))
+    all_reduce = transport.collective(
+        request, views[_X], views[sums], Access.of_call(access[_X], access[sums]), (_X, sums)
+    )
     return dataclasses.replace(all_reduce, then=normalize, outputs=(_NORMED, _TOTAL))
 
 

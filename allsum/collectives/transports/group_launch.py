@@ -9,29 +9,40 @@ streams may be one and the same.
 import collections
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allsum.collectives.control.local import LocalControl
+from allsum.runtime import call_path
 from allsum.runtime.devices import Gpu, call
+from allsum.runtime.launch import LOADING, Launch
 from allsum.runtime.ordering import join, new_event, new_stream
 
 _WAKE_SECONDS = 0.02
 
 
+class BoundKernel(NamedTuple):
+    launch: Launch
+    blocks: int
+    parameters: bytes
+
+    def run(self, stream: int) -> None:
+        self.launch.packed(self.blocks, self.parameters, stream)
+
+
 class Part(NamedTuple):
-    """A kernel that must start together with one of each other member."""
+    """Work that must start together with that of each other member."""
 
     queue: Hashable  # members meet in order within a queue
     members: frozenset[int]
-    launch: Callable[[int], None]  # takes the stream
+    kernels: Sequence[BoundKernel]
 
 
 @dataclass
 class _Gathering:
     absent: set[int]
-    launches: list[Callable[[], None]] = field(default_factory=list)
+    launches: list[tuple[call_path.Launch, int, bytes, int]] = field(default_factory=list)
     launched: bool = False
     last: int = -1  # to arrive
 
@@ -91,11 +102,11 @@ class GroupLaunch:
         key = part.queue, self._turns[part.queue]
         gathering = self._pending.gatherings.setdefault(key, _Gathering(set(part.members)))
         gathering.absent.remove(self._control.rank)
-        gathering.launches.append(lambda: part.launch(self._stream))
+        gathering.launches += ((*kernel, self._stream) for kernel in part.kernels)
         if not gathering.absent:
             del self._pending.gatherings[key]
-            for launch in gathering.launches:
-                launch()
+            with LOADING:  # by a thread that is not a member
+                call_path.launch_together(tuple(gathering.launches))
             gathering.launched, gathering.last = True, self._control.rank
             self._pending.changed.notify_all()
         return gathering

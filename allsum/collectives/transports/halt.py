@@ -13,15 +13,15 @@ from allsum.errors import AllsumError
 from allsum.runtime.devices import Gpu, call
 from allsum.runtime.ordering import StreamOrder, new_stream
 
-_WORD_BYTES = 32 * 32 * 8  # with its copies, as in parameters.cuh
+HALT_BYTES = 32 * 32 * 8  # with its copies, as in parameters.cuh
 
 
 class Halt:
     def __init__(self, gpu: Gpu) -> None:
         self.orders: dict[StreamOrder, Status] = {}  # of each communicator
         with gpu.current():
-            self.address, stream = int(call("cuMemAlloc", _WORD_BYTES)), new_stream()
-            call("cuMemsetD8Async", self.address, 0, _WORD_BYTES, stream)
+            self.address, stream = int(call("cuMemAlloc", HALT_BYTES)), new_stream()
+            call("cuMemsetD8Async", self.address, 0, HALT_BYTES, stream)
             call("cuStreamSynchronize", stream)
             call("cuStreamDestroy", stream)
         weakref.finalize(self, _free, gpu, self.address).atexit = False
@@ -30,7 +30,7 @@ class Halt:
         """Once the calls so far have met the word. One that waits for a peer began before it was set."""
         for order, page in list(self.orders.items()):
             order.wait(unless=lambda page=page: any(page.waited_ns) and not page.failure)  # type: ignore[misc]
-        memory.write(self.address, bytes(_WORD_BYTES))
+        memory.write(self.address, bytes(HALT_BYTES))
 
 
 def _free(gpu: Gpu, address: int) -> None:

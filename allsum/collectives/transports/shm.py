@@ -9,7 +9,8 @@ from allsum.collectives.algorithms.tuning import Hardware
 from allsum.collectives.control.local import LocalControl
 from allsum.collectives.memory.host import HostMemory
 from allsum.collectives.plan import Kernel
-from allsum.collectives.transports.peer import PeerMemoryTransport
+from allsum.collectives.transports.peer import PeerMemoryTransport, Workspaces
+from allsum.runtime.devices import processor_name
 
 
 def _can_read_peers(control: LocalControl) -> bool:
@@ -31,8 +32,8 @@ class SharedMemoryTransport(PeerMemoryTransport):
     name = "shm"
 
     def __init__(self, control: LocalControl) -> None:
-        hardware = Hardware.of([None] * control.size)
-        super().__init__(control, HostMemory(), Geometry.for_cpu(control.size), hardware, Status())
+        workspaces = Workspaces.shared(control, HostMemory(), Geometry.for_cpu(control.size))
+        super().__init__(control, HostMemory(), workspaces, Hardware(processor_name(), control.size, 0), Status())
         self.target.reads_peers = _can_read_peers(control)
 
     def _load(self, launch: KernelLaunch) -> Kernel:

@@ -76,7 +76,7 @@ class Bootstrap:
     ) -> tuple[Communicator, State]:
         name, world_ranks = f"{self.name}/{purpose}/{list(members)}", tuple(self.world_ranks[each] for each in members)
         # A forced transport is for one kind of device. MPI can also reach only the whole world.
-        candidates = ("ipc", "nccl") if gpu is not None else ("shm", "gloo")
+        candidates = ("ipc", "host", "nccl") if gpu is not None else ("shm", "gloo")
         forced = self._transport in candidates or (self._transport == "mpi" and self._is_world and purpose == "host")
         group = Group(
             name, self.job, world_ranks, gpu, timeout_seconds, self._transport if forced else "auto", guard=guard

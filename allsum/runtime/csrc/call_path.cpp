@@ -14,6 +14,8 @@ static PyMethodDef functions[] = {
     function<Arrays::are_plain>("are_plain"),
     function<python_stream_handle>("stream_handle"),
     function<stream_is_capturing>("is_capturing"),
+    function<python_allocation_id>("allocation_id"),
+    function<Launch::together>("launch_together"),
     function<join_streams>("join_streams"),
     function<record_event>("record_event"),
     function<wait_event>("wait_event"),
@@ -65,6 +67,7 @@ PyMODINIT_FUNC PyInit_call_path() {
                       {
                           PlanCache::method<&PlanCache::run>("run"),
                           PlanCache::method<&PlanCache::set_segments>("set_segments"),
+                          PlanCache::method<&PlanCache::set_capture>("set_capture"),
                           PlanCache::method<&PlanCache::clear>("clear"),
                       });
     PreparedCall::define(module, "allsum.runtime.call_path.PreparedCall",

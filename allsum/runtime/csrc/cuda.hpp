@@ -32,6 +32,7 @@ struct Driver {
   int (*record_event)(Handle, Handle);
   int (*query_event)(Handle);
   int (*exchange_capture_mode)(int*);
+  int (*pointer_attribute)(void*, int, const void*);
 
   // Python has started the driver before it has any handle to pass.
   static const Driver& instance() {
@@ -50,6 +51,7 @@ struct Driver {
       find(driver.record_event, "cuEventRecord");
       find(driver.query_event, "cuEventQuery");
       find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+      find(driver.pointer_attribute, "cuPointerGetAttribute");
       return driver;
     }();
     return driver;
@@ -90,6 +92,15 @@ inline bool is_capturing(Handle stream) {
   int status = 0;
   return stream && !Driver::instance().capture_status(stream, &status) && status;
 }
+
+// What tells the allocation at this address from every other that the process ever makes. 0 if there is none.
+inline uint64 allocation_id(const void* address) {
+  constexpr int kBufferId = 7;
+  uint64 id = 0;
+  return Driver::instance().pointer_attribute(&id, kBufferId, address) ? 0 : id;
+}
+
+inline Ref python_allocation_id(Arguments arguments) { return number(allocation_id(to_pointer(arguments[0]))); }
 
 inline Ref stream_is_capturing(Arguments arguments) { return boolean(is_capturing(to_pointer(arguments[0]))); }
 
@@ -147,6 +158,30 @@ class Launch : public Object<Launch> {
     LaunchConfig config = config_;
     config.stream = stream, config.grid[0] = blocks;
     return driver.launch(&config, function_, const_cast<void**>(&parameters), nullptr);
+  }
+
+  // Each item is a launch, its blocks, its parameters and its stream, all on one GPU. This keeps the GIL, so that no
+  // other thread starts to load a kernel or free memory between two of them.
+  static Ref together(Arguments arguments) {
+    struct Item {
+      const Launch& launch;
+      Handle stream;
+      uint32 blocks;
+      Ref parameters;
+    };
+    std::vector<Item> items;
+    for_items(arguments[0], [&](PyObject* each) {
+      const Launch& launch = Launch::of(item(each, 0));
+      items.push_back({launch, to_pointer(item(each, 3)), uint32(to_unsigned(item(each, 1))), call(launch.pack_, item(each, 2))});
+    });
+    const Driver& driver = Driver::instance();
+    Handle context = items.at(0).launch.context_;
+    int status = 0;
+    driver.push_context(context);
+    for (const Item& each : items) status = status ? status : each.launch.start(driver, each.stream, each.blocks, to_bytes(each.parameters).data());
+    driver.pop_context(&context);
+    if (status) call(imported("allsum.runtime.devices", NAME("raise_failure")), items[0].launch.what_, number(status));
+    return Py_None;
   }
 
   PyObject* what() const { return what_; }

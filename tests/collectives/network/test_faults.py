@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from allsum import AllsumError, MismatchError, RankLostError, RankTimeoutError
-from allsum.collectives.memory.gpu import GpuMemory
 from allsum.collectives.network.engines import gloo_notices
 from allsum.collectives.network.engines.base import Tag
 from allsum.launch.job import free_port
@@ -19,6 +18,7 @@ from allsum.runtime.libraries import import_cupy
 from tests.collectives.expected import check_collective
 from tests.collectives.helpers import Guarded, failure_of, get, headline, put
 from tests.collectives.jobs import Job
+from tests.collectives.machines import break_links
 from tests.collectives.network.worlds import ON_THE_CPU, fixture_over, on_machines
 from tests.collectives.test_faults import FAULTS, keep_reducing, warmed_up
 from tests.collectives.test_resources import usage
@@ -331,27 +331,21 @@ def test_a_replay_that_one_rank_misses_times_out(gpu_world):
     assert gpu_world.run(check) == [(RankTimeoutError, [2])] * 3
 
 
-@pytest.mark.parametrize(("machines", "fault"), [("aaa", "from rank 1 arrived damaged"), ("aab", "no peer access")])
-def test_nccl_takes_over_from_a_peer_link_that_fails(gpu_world, machines, fault):
-    def refuse(*_):
-        raise AllsumError(fault)
-
+@pytest.mark.parametrize(("fault", "distrusted"), [("cannot map", None), ("no flag came", "1")])
+def test_nccl_avoids_peer_access_only_after_a_link_has_lost_data(gpu_world, fault, distrusted):
     def check(parent):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            patch.setenv("NCCL_P2P_DISABLE", "0")
-            if parent.rank == 1 and fault == "no peer access":
-                patch.setattr(GpuMemory, "attach", refuse)
-            elif parent.rank == 1:
-                copy = GpuMemory.copy
-                patch.setattr(GpuMemory, "copy", lambda self, to, source, size: copy(self, to, source, size - 1))
-            comm = parent.split(0) if machines == "aaa" else on_machines(parent, machines)
+            patch.setenv("NCCL_P2P_DISABLE", "")
+            patch.delenv("NCCL_P2P_DISABLE")
+            break_links(patch, parent, fault)
+            comm = on_machines(parent, "aab")
+            setting = os.environ.get("NCCL_P2P_DISABLE")
         with comm:
-            check_collective(comm, "all_reduce", 1000)
-            x = put(comm, np.ones(4, "float32"))
-            return comm.plan("all_reduce", x).transport, [str(each.message) for each in warned if "NCCL" in str(each)]
+            check_collective(comm, "all_reduce", 100_000)
+        return setting, [str(each.message) for each in warned if "host memory" in str(each)]
 
-    transports, said = zip(*gpu_world.host.run(check), strict=True)
-    assert transports == ("nccl",) * 3
+    settings, said = zip(*gpu_world.host.run(check), strict=True)
+    assert settings == (distrusted, distrusted, None)
     assert [len(each) for each in said] == [1, 0, 0]
     assert fault in said[0][0]

@@ -5,10 +5,12 @@ import pytest
 
 from tests.collectives import test_all_reduce as all_reduce
 from tests.collectives import test_collectives as collectives
+from tests.collectives import test_compress as compress
 from tests.collectives import test_containers as containers
 from tests.collectives import test_point_to_point as point_to_point
 from tests.collectives import test_streams_and_graphs as graphs
 from tests.collectives.expected import NAMES
+from tests.collectives.helpers import assert_same_bits
 from tests.collectives.test_all_reduce import (
     test_one_column_in_place_leaves_its_neighbours,
     test_the_result_is_a_new_array_of_the_same_kind_and_shape,
@@ -30,6 +32,11 @@ from tests.collectives.test_collectives import (
     test_plans_of_strided_rows_return_new_arrays,
     test_uneven_all_to_all,
 )
+from tests.collectives.test_compress import (
+    test_every_length_has_the_reference_bits,
+    test_ranks_that_differ_in_it_get_a_mismatch,
+    test_strides_containers_plans_and_calls_that_do_not_block,
+)
 from tests.collectives.test_containers import (
     test_a_part_that_differs_is_named_and_nothing_is_written,
     test_any_strides_in_place,
@@ -40,6 +47,7 @@ from tests.collectives.test_point_to_point import (
     test_a_planned_sendrecv_between_collectives,
     test_messages_between_two_ranks_keep_their_order,
 )
+from tests.collectives.test_register import test_bad_arguments_start_nothing
 from tests.collectives.test_stats import (
     test_a_wait_goes_to_the_rank_that_came_last,
     test_replays_of_a_graph_are_counted,
@@ -91,3 +99,15 @@ def test_an_exchange_progresses_in_whatever_order_its_peers_answer(cpu_world):
 @pytest.mark.parametrize("name", ["all_reduce", "all_to_all"])
 def test_each_replay_works_on_its_own_inputs(gpu_world, name):
     graphs.test_each_replay_works_on_its_own_inputs(gpu_world, name, 700_000)
+
+
+def test_a_compressed_reduce_scatter_gives_its_rows_of_all_reduce(threads):
+    for shape, options in ((30_003, 7), {}), ((5, 6, 32), {"axis": 1, "counts": [2, 0, 4]}):
+        compress.test_reduce_scatter_gives_its_rows_of_all_reduce(threads, shape, options)
+
+
+def test_a_compressed_sum_that_takes_several_rounds(threads):
+    inputs = compress.normal(2, (4 << 20) + 70, "float64")
+    assert_same_bits(
+        threads.run(lambda comm: compress.compressed(comm, inputs, "avg"), 2)[1], compress.expected(inputs, "avg")
+    )

@@ -5,6 +5,15 @@
 
 namespace allsum::collectives {
 
+// Blocks take the windows of a span in turn.
+struct Windows {
+  uint64 longest_bytes;  // of any span
+  uint32 bytes;
+
+  DEVICE uint64 start() const { return uint64(block()) * bytes; }
+  DEVICE uint64 stride() const { return uint64(blocks()) * bytes; }
+};
+
 template <class Input, class Output> struct Operands {
   Input input;
   Output output;
@@ -18,15 +27,15 @@ template <class G, class Input, class Output> struct Call : Operands<Input, Outp
   Span sends[kRanks];     // the part of the input that goes to each rank
   Span receives[kRanks];  // the part of the output that comes from each rank
 
+  DEVICE Windows windows() const { return {longest_bytes, window_bytes}; }
   DEVICE auto outgoing(uint32 peer, Window window) const { return this->input.slice(sends[peer], window); }
   DEVICE auto incoming(uint32 peer, Window window) const { return this->output.slice(receives[peer], window); }
 };
 
-// Blocks take windows in turn. Stops, and returns false, when `step` does.
-template <class Step> DEVICE bool for_windows(uint64 longest_bytes, uint32 window_bytes, Step step) {
-  uint64 stride = uint64(blocks()) * window_bytes;
-  ROLLED for (uint64 position = uint64(block()) * window_bytes; position < longest_bytes; position += stride) {
-    if (!step(Window{position, window_bytes})) return false;
+// Stops, and returns false, when `step` does.
+template <class Step> DEVICE bool for_windows(Windows windows, Step step) {
+  ROLLED for (uint64 position = windows.start(); position < windows.longest_bytes; position += windows.stride()) {
+    if (!step(Window{position, windows.bytes})) return false;
   }
   return true;
 }

@@ -8,6 +8,7 @@
 #define PARAMETERS const
 #define BLOCK_SHARED
 #define OUTLINED __attribute__((noinline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define ROLLED _Pragma("GCC unroll 1")
 #define EACH_ELEMENT ROLLED  // left as a loop, it becomes vector instructions
 
@@ -76,6 +77,17 @@ DEVICE void store_packet(Packet* address, Packet packet, bool condition = true) 
   __atomic_store_n(&halves->low, bit_cast<PacketHalves>(packet).low, __ATOMIC_RELEASE);
   __atomic_store_n(&halves->high, bit_cast<PacketHalves>(packet).high, __ATOMIC_RELEASE);
 }
+
+DEVICE Packet acquire_packet(const Packet* address) { return load_packet(address); }
+DEVICE void store_after_loads(uint64* address, uint64 value) { store_release(address, value); }
+
+template <class T> DEVICE T product(T a, T b) { return a * b; }
+
+// Adding a number whose last place is 1 rounds to nearest even, and leaves the result in the low bits.
+DEVICE int32 nearest_whole(float32 value) { return int16(bit_cast<uint32>(value + 0x1.8p23f)); }
+DEVICE int32 nearest_whole(float64 value) { return int16(bit_cast<uint64>(value + 0x1.8p52)); }
+
+template <int Lanes, class T> DEVICE T from_lane(T value, uint32) { return value; }
 
 // Sets IEEE arithmetic for one call: other libraries turn on flushing of subnormals.
 class IeeeScope {

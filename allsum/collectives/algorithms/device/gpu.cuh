@@ -2,10 +2,15 @@
 // Whatever a peer may race with has .sys scope, and nothing is a read-modify-write or a non-coherent load.
 #pragma once
 
+#ifndef ALLSUM_THREADS
+#define ALLSUM_THREADS 512
+#endif
+
 #define KERNEL __global__ __launch_bounds__(kThreads, 1)
 #define PARAMETERS const __grid_constant__
 #define BLOCK_SHARED __shared__
 #define OUTLINED __device__ __noinline__
+#define INLINED
 #define ROLLED _Pragma("unroll 1")
 #define EACH_ELEMENT UNROLL
 
@@ -13,7 +18,7 @@ namespace allsum::collectives {
 
 using RankSet = uint32;
 constexpr bool kOnGpu = true;
-constexpr uint32 kThreads = 512;
+constexpr uint32 kThreads = ALLSUM_THREADS;
 constexpr int kLoadsInFlight = 8;  // for each thread. Sixteen are no faster, and spill
 
 DEVICE uint32 thread() { return threadIdx.x; }
@@ -35,7 +40,9 @@ DEVICE bool all_threads(bool condition) { return __syncthreads_count(condition) 
 template <class V, Use use> DEVICE V load(const char* address) {
   V value;
   uint32* w = value.words;
-  if constexpr (is_same<V, Payload>) {
+  if constexpr (is_same<V, Word>) {
+    asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(w[0]) : "l"(address) : "memory");
+  } else if constexpr (is_same<V, Payload>) {
     asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
   } else if constexpr (use == Use::kOnce) {
     asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -49,7 +56,9 @@ template <class V, Use use> DEVICE V load(const char* address) {
 
 template <Use use, class V> DEVICE void store(char* address, V value) {
   const uint32* w = value.words;
-  if constexpr (is_same<V, Payload>) {
+  if constexpr (is_same<V, Word>) {
+    asm volatile("st.global.b32 [%0], %1;" : : "l"(address), "r"(w[0]) : "memory");
+  } else if constexpr (is_same<V, Payload>) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" : : "l"(address), "r"(w[0]), "r"(w[1]) : "memory");
   } else if constexpr (use == Use::kOnce) {
     asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
@@ -78,6 +87,12 @@ DEVICE void store_packet(Packet* address, Packet packet, bool condition = true) 
                : "memory");
 }
 
+DEVICE Packet acquire_packet(const Packet* address) {
+  PacketHalves halves;
+  asm volatile("ld.acquire.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(halves.low), "=l"(halves.high) : "l"(address) : "memory");
+  return bit_cast<Packet>(halves);
+}
+
 DEVICE uint64 load_acquire(const uint64* address) {
   uint64 value;
   asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
@@ -96,6 +111,22 @@ DEVICE uint64 load_relaxed(const uint64* address) {
 
 DEVICE void store_relaxed(uint64* address, uint64 value) {
   asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// It follows a block barrier, before which every thread has stored what it loaded. So no load is still under way, and
+// a release, which costs more than a trip to memory, would order nothing.
+DEVICE void store_after_loads(uint64* address, uint64 value) { store_relaxed(address, value); }
+
+// Never fused with an addition.
+DEVICE float32 product(float32 a, float32 b) { return __fmul_rn(a, b); }
+DEVICE float64 product(float64 a, float64 b) { return __dmul_rn(a, b); }
+
+DEVICE int32 nearest_whole(float32 value) { return __float2int_rn(value); }
+DEVICE int32 nearest_whole(float64 value) { return __double2int_rn(value); }
+
+// Among each `Lanes` neighbouring threads, which must all call it.
+template <int Lanes, class T> DEVICE T from_lane(T value, uint32 lane) {
+  return __shfl_sync(((1u << Lanes) - 1) << (thread() % 32 / Lanes * Lanes), value, lane, Lanes);
 }
 
 class Backoff {

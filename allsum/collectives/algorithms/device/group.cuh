@@ -2,7 +2,8 @@
 //
 // Slots come in two sets that alternate, and no call ends with a barrier that it does not need. That is safe because
 // a rank cannot start step n + 2, which reuses the set of step n, until every peer has entered step n + 1. Headers
-// show that for calls and for a call's first pass of packets; barriers show it for everything else.
+// show that for calls and for a call's first pass of packets; barriers show it for everything else. Across a link the
+// stages have a third set, which a rank may fill before it has seen the peers arrive.
 #pragma once
 
 #include "collectives/algorithms/device/member.cuh"
@@ -15,14 +16,19 @@ struct Note {
   uint64 first, second;
 };
 
-template <class Geometry> class Group : public Member<Geometry> {
-  using Base = Member<Geometry>;
+// An algorithm that needs something of every rank's arrays names itself in the low bits of its notes' first word.
+enum Shortcut : uint64 { kNoShortcut, kWritingAllReduce, kReadingOneShot, kReadingTwoShot, kReadingReduceScatter, kReadingAllGather, kSingleCopy };
+constexpr uint64 kShortcutValues = 16;
+
+template <class G> class Group : public Member<G> {
+  using Base = Member<G>;
 
  public:
-  using Base::kRanks, Base::channel, Base::at_peer, Base::mailbox_at, Base::rank, Base::status, Base::vote;
+  using Geometry = G;
+  using Base::kRanks, Base::channel, Base::state, Base::at_peer, Base::mailbox_at, Base::rank, Base::status, Base::vote;
 
   DEVICE Group(const Membership<Geometry>& membership, const Signature& signature)
-      : Base(membership), signature_(signature), counters_(bit_cast<Counters>(load<Vector, Use::kShared>(reinterpret_cast<char*>(&channel().counters)))) {
+      : Base(membership), signature_(signature), counters_(bit_cast<Counters>(load<Vector, Use::kShared>(reinterpret_cast<char*>(&state().counters)))) {
     ++counters_.calls;
   }
 
@@ -32,7 +38,10 @@ template <class Geometry> class Group : public Member<Geometry> {
   }
 
   DEVICE void announce() {
-    announce([](uint32) { return Note{}; });
+    if constexpr (Geometry::kPath != Path::kHost) return announce([](uint32) { return Note{}; });
+    for_signature_words([&](uint32 peer, uint32 index, uint64 word) {
+      store_packet(mailbox_at(peer).headers[counters_.calls % 2] + index, Packet::of(bit_cast<Payload>(word), counters_.calls));
+    });
   }
 
   // The watchers await every header and compare it with ours. The next vote carries their answer.
@@ -43,25 +52,36 @@ template <class Geometry> class Group : public Member<Geometry> {
     bool differs = false;
     bool complete = this->template wait<Needs::kAllRanks>([&] {
       RankSet missing = 0;
-      for_watched([&](uint32 peer) {
-        uint64 words[Words];
-        if (!read_header(peer, words)) {
-          missing |= only(peer);
-          return;
-        }
-        differs |= Signature{words[0], words[1]} != signature_;
-        if constexpr (Words == 4) notes[peer] = {words[2], words[3]};
-      });
+      if constexpr (Geometry::kPath == Path::kHost && Words == 2) {
+        for_signature_words([&](uint32 peer, uint32 index, uint64 word) {
+          Packet packet = load_packet(channel().from[peer].headers[counters_.calls % 2] + index);
+          if (packet.is_from(counters_.calls)) differs |= bit_cast<uint64>(packet.payload()) != word;
+          else missing |= only(peer);
+        });
+      } else {
+        for_watched([&](uint32 peer) {
+          uint64 words[Words];
+          if (!read_header(peer, words)) {
+            missing |= only(peer);
+            return;
+          }
+          differs |= Signature{words[0], words[1]} != signature_;
+          if constexpr (Words == 4) notes[peer] = {words[2], words[3]};
+        });
+      }
       return missing;
     });
-    if (!any_watcher(!complete) && any_watcher(differs) && is_first_watcher()) report_mismatch(signature_);
+    if (any_watcher(!complete)) return;
+    // No sooner: on a shared GPU its blocks could take the room that a peer still needs. Two ranks gain nothing by this.
+    if constexpr (kRanks > 2) admit_next_kernel();
+    if (any_watcher(differs) && is_first_watcher()) report_mismatch(signature_);
   }
 
   // Whether all ranks make the same call, and every wait so far has ended well.
   DEVICE bool agree() {
     listen();
     if (!vote()) return false;
-    admit_next_kernel();  // no sooner: on a shared GPU its blocks could take the room that a peer still needs
+    admit_next_kernel();
     return true;
   }
 
@@ -87,6 +107,10 @@ template <class Geometry> class Group : public Member<Geometry> {
   }
 
   DEVICE bool agree_and_read(Note (&notes)[kRanks]) {
+    if constexpr (Geometry::kPath == Path::kHost) {  // where only the same call is sure to send a note
+      if (!agree()) return false;
+      listened_ = false;
+    }
     listen<4>(notes);
     return agree();
   }
@@ -106,6 +130,14 @@ template <class Geometry> class Group : public Member<Geometry> {
     return await_peers();
   }
 
+  // A barrier for ranks that have only read each other's memory.
+  DEVICE bool barrier_after_loads() {
+    sync_block();
+    uint64 round = ++counters_.barriers;
+    for_watched([&](uint32 peer) { store_after_loads(&mailbox_at(peer).barriers, round); });
+    return await_peers();
+  }
+
   // The two halves of a barrier, without its opening vote.
   DEVICE void arrive() { signal(++counters_.barriers); }
 
@@ -122,20 +154,19 @@ template <class Geometry> class Group : public Member<Geometry> {
     return agree();
   }
 
-  // For peers that read this rank's own array. If it gives up on a slow one, its caller may change the array. So it
-  // takes its arrival back, and the slow peer fails too rather than return what it read.
-  DEVICE bool await_readers() {
-    if (await_peers()) return true;
+  // After a failure, for peers that read this rank's own array. Its caller may now change the array. So it takes its
+  // arrival back, and a slow peer fails too rather than return what it read. Returns false.
+  DEVICE bool retract_arrival() const {
     signal(counters_.barriers - 1);
     return false;
   }
 
   // A slot of `owner` to write before the next barrier, and one that was written before the last.
-  DEVICE Slot next_stage(uint32 owner, uint32 sender) const { return stage(counters_.barriers, owner, sender); }
-  DEVICE Slot last_stage(uint32 owner, uint32 sender) const { return stage(counters_.barriers - 1, owner, sender); }
+  DEVICE Slot next_stage(uint32 owner, uint32 sender, Hop hop = kOperands) const { return stage(counters_.barriers, owner, sender, hop); }
+  DEVICE Slot last_stage(uint32 owner, uint32 sender, Hop hop = kOperands) const { return stage(counters_.barriers - 1, owner, sender, hop); }
 
   // A slot that stays with `owner` between calls. No other algorithm of two CPU ranks uses a rank's slot for itself.
-  DEVICE Slot loan(uint32 owner) const { return stage(0, owner, owner); }
+  DEVICE Slot loan(uint32 owner) const { return stage(0, owner, owner, kOperands); }
 
   // `last_stage(rank(), sender)` as a function of the sender that is cheap in an inner loop.
   DEVICE auto last_stages() const {
@@ -166,7 +197,7 @@ template <class Geometry> class Group : public Member<Geometry> {
 
   DEVICE void leave() {
     if (!listened_ && !agree()) return;  // a call with no data must be agreed on too
-    if (thread() == 0) channel().counters = counters_;
+    if (thread() == 0) state().counters = counters_;
   }
 
   template <class Visit> DEVICE void for_watched(Visit visit) const {
@@ -176,15 +207,24 @@ template <class Geometry> class Group : public Member<Geometry> {
   }
 
  private:
+  // On the host's link each access is a transaction, and those to one cache line wait for each other. So there two
+  // neighbouring watchers handle a signature in one access, and a call that has no note sends none.
+  template <class Visit> DEVICE void for_signature_words(Visit visit) const {
+    for_watched_ranks<2 * kRanks>([&](uint32 lane) {
+      if (lane / 2 != rank()) visit(lane / 2, lane % 2, lane % 2 ? signature_.low : signature_.high);
+    });
+  }
+
   DEVICE void signal(uint64 round) const {
     for_watched([&](uint32 peer) { store_release(&mailbox_at(peer).barriers, round); });
   }
 
-  DEVICE Slot stage(uint64 barriers, uint32 owner, uint32 sender) const {
+  DEVICE Slot stage(uint64 barriers, uint32 owner, uint32 sender, Hop hop) const {
     // Between processor cores, a pair trades its two slots at each use. A core then writes the lines that it read last,
     // which halves the traffic between caches.
     bool traded = !kOnGpu && barriers / 2 % 2;
-    return {at_peer(traded ? sender : owner, channel().stages[barriers % 2][traded ? owner : sender]), Geometry::kStageBytes};
+    char* slot = channel().stages[barriers % Geometry::kStageSets][hop][traded ? owner : sender];
+    return {at_peer(traded ? sender : owner, slot), Geometry::kStageBytes};
   }
 
   DEVICE void send_header(uint32 peer, const Signature& signature, Note note) const {
@@ -209,7 +249,8 @@ template <class Geometry> class Group : public Member<Geometry> {
 
   template <int Words> DEVICE bool read_header(uint32 peer, uint64 (&words)[Words]) const {
     Packet packets[Words];
-    UNROLL for (int i = 0; i < Words; ++i) packets[i] = load_packet(channel().from[peer].headers[counters_.calls % 2] + i);
+    const Packet* header = channel().from[peer].headers[counters_.calls % 2];
+    UNROLL for (int i = 0; i < Words; ++i) packets[i] = i == 3 ? acquire_packet(header + i) : load_packet(header + i);
     bool arrived = true;
     UNROLL for (int i = 0; i < Words; ++i) {
       arrived &= packets[i].is_from(counters_.calls);

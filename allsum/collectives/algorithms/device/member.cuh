@@ -15,12 +15,13 @@ enum class Needs {
   kAnyRank,   // one thread waits for the first of several transfers
 };
 
-template <class Geometry> class Member {
+template <class G> class Member {
   // A rank that is gone may have finished the call just before a live peer's header reaches us.
   static constexpr uint64 kGraceNs = 400'000'000;
   static constexpr uint64 kLongWaitNs = 50'000'000;
 
  public:
+  using Geometry = G;
   using Channel = typename Geometry::Channel;
   static constexpr int kRanks = Geometry::kRanks;
 
@@ -33,12 +34,13 @@ template <class Geometry> class Member {
 
   DEVICE uint32 rank() const { return membership_.rank; }
   DEVICE Channel& channel() const { return membership_.own_channels()[block()]; }
+  DEVICE auto& state() const { return membership_.channel_states()[block()]; }
   DEVICE Mailbox& mailbox_at(uint32 peer) const { return *at_peer(peer, &channel().from[rank()]); }
   DEVICE Status& status() const { return *membership_.status; }
 
   // A call that follows a failed one of another communicator fails too, since it may have that call's output as its input.
   DEVICE bool may_start() const {
-    uint64 failed = load_relaxed(&channel().failed), halted = kOnGpu ? load_relaxed(membership_.halted + block() % kHaltCopies * kHaltStride) : 0;
+    uint64 failed = load_relaxed(&state().failed), halted = kOnGpu ? load_relaxed(membership_.halted + block() % kHaltCopies * kHaltStride) : 0;
     if (is_timekeeper()) note_start(membership_);
     if (!(failed | halted)) return true;
     if (!failed) record(membership_, kHalted);
@@ -56,21 +58,21 @@ template <class Geometry> class Member {
   template <Needs needs = Needs::kMissingRanks, class Poll> DEVICE bool wait(Poll missing) {
     constexpr bool kIsTimed = kCounts && needs != Needs::kMissingRanks;
     Backoff backoff;
-    WaitState state = {};
+    WaitState checked = {};
     Arrival arrival = {};
     while (RankSet ranks = missing()) {
       arrival.missed = ranks;
       if (kIsTimed && ++arrival.polls == kFirstTimedPoll) arrival.since_ns = now_ns();
       if (!backoff.pause()) continue;
-      state = check(membership_, state, ranks, needs);
-      if (state.over) break;
+      checked = check(membership_, checked, ranks, needs);
+      if (checked.over) break;
     }
     if constexpr (kIsTimed) {
-      bool counts = block() == 0 && arrival.since_ns && !state.over && (membership_.trace || now_ns() - arrival.since_ns >= kLeastCountedNs);
-      if (needs == Needs::kAllRanks ? any_watcher(counts) : counts) count(membership_, arrival, state, needs);
+      bool counts = block() == 0 && arrival.since_ns && !checked.over && (membership_.trace || now_ns() - arrival.since_ns >= kLeastCountedNs);
+      if (needs == Needs::kAllRanks ? any_watcher(counts) : counts) count(membership_, arrival, checked, needs);
     }
-    if (state.over) healthy_ = false;
-    return !state.over;
+    if (checked.over) healthy_ = false;
+    return !checked.over;
   }
 
   // A block barrier that says whether every wait of every thread has ended well.
@@ -135,7 +137,7 @@ template <class Geometry> class Member {
 
   static OUTLINED void record(const Membership<Geometry>& membership, Failure failure) {
     if (failure == kAborted && load_relaxed(&membership.status->failure)) return;  // another thread is recording
-    ROLLED for (uint32 channel = 0; channel < membership.channels; ++channel) store_relaxed(&membership.own_channels()[channel].failed, 1);
+    ROLLED for (uint32 channel = 0; channel < membership.channels; ++channel) store_relaxed(&membership.channel_states()[channel].failed, 1);
     ROLLED for (uint32 copy = 0; kOnGpu && copy < kHaltCopies; ++copy) store_relaxed(membership.halted + copy * kHaltStride, 1);
     if (load_relaxed(&membership.status->failure)) return;
     store_relaxed(&membership.status->serial, membership.serial);

@@ -128,8 +128,56 @@ template <class Grain, int Axes> struct Strided {
   }
 };
 
+// An output that keeps only some columns of what is stored in it: of every `period` grains, `count` from `first` on.
+template <class Grain, int Axes> struct Columns {
+  Strided<Grain, Axes> array;
+  uint64 period, first, count;
+
+  template <class V> OUTLINED void scatter(uint64 offset, uint32 bytes, V whole) const {
+    auto value = bit_cast<Grains<V, Grain>>(whole);
+    uint64 row = offset / sizeof(Grain) / period, column = offset / sizeof(Grain) % period;
+    UNROLL for (uint32 i = 0; i < value.kCount; ++i) {
+      if (i * sizeof(Grain) < bytes && column - first < count) array.grain(row * count + column - first) = value.grains[i];
+      if (++column == period) ++row, column = 0;
+    }
+  }
+
+  struct Slice {
+    const Columns* columns;
+    uint64 offset;
+    uint32 bytes;
+
+    template <class V> DEVICE void store(uint32 at, V value) const { columns->scatter(offset + at, bytes - at, value); }
+  };
+
+  DEVICE Slice slice(Span span, Window window) const {
+    return {this, span.offset + window.position, window.bytes_of(span)};
+  }
+};
+
+// Slices to store the same values in. The source decides how many.
+template <int Count, class SliceOf> struct Copies {
+  static constexpr bool kContiguous = false;
+  static constexpr uint32 bytes = ~0u;
+  SliceOf slice_of;
+
+  template <class V> DEVICE void store(uint32 at, V value) const {
+    UNROLL for (int i = 0; i < Count; ++i) slice_of(i).store(at, value);
+  }
+};
+
+struct Nowhere {
+  template <class V> DEVICE void store(uint32, V) const {}
+};
+
+template <int Count, class SliceOf> DEVICE Copies<Count, SliceOf> copies(SliceOf slice_of) { return {slice_of}; }
+
 template <class V, class Slice> DEVICE void load_into(V& value, Slice slice, uint32 at) {
   value = slice.template load<V>(at);
+}
+
+template <class Slice> DEVICE auto store_in(Slice slice) {
+  return [slice](uint32 at, auto value) { slice.store(at, value); };
 }
 
 template <class Slice> DEVICE Slice unless(bool skipped, Slice slice) {

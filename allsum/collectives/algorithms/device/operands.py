@@ -1,11 +1,12 @@
 """Pick the cheapest operand type of operands.cuh that can address some arrays, and pack each array as that type."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from allsum.collectives.requests import Span
+from allsum.collectives.requests import Columns, Span
 from allsum.runtime.arrays import View
 from allsum.runtime.layout import Layout, merge_axes
 
@@ -43,6 +44,17 @@ class OperandType:
         *outer, (run_bytes, _) = _byte_axes(layout)
         axes = [(1, 0)] * self.axes + outer + [(run_bytes // self.grain_bytes, self.grain_bytes)]
         return struct.pack("P" + "Qq" * self.axes, pointer, *(value for axis in axes[-self.axes :] for value in axis))
+
+
+def for_output(array: View, spans: Iterable[Span], columns: Columns | None) -> tuple[str, bytes]:
+    """The type and the bytes of an output that may keep only some `columns` of what is stored in it."""
+    if columns is None:
+        operand = OperandType.fitting([array], spans)
+        return operand.cpp, operand.pack(*array)
+    grain_bytes, axes = dataclasses.astuple(OperandType.fitting([array], ()))
+    operand = OperandType(math.gcd(grain_bytes, _LARGEST_GRAIN_BYTES, *columns), max(axes, 1))
+    in_grains = struct.pack("QQQ", *(nbytes // operand.grain_bytes for nbytes in columns))
+    return operand.cpp.replace("Strided", "Columns"), operand.pack(*array) + in_grains
 
 
 def _byte_axes(layout: Layout) -> list[tuple[int, int]]:

@@ -59,6 +59,7 @@ struct alignas(16) Trace {
 // One rank's place in its communicator. Every rank's workspace follows it.
 struct Place {
   char* own;
+  char* states;  // of its channels
   Status* status;
   uint64* halted;  // on a GPU: set by a failure in any communicator of this rank, until the host has raised it
   uint64 serial;   // the host's name for this call
@@ -67,22 +68,29 @@ struct Place {
   uint64* replays;  // of a call in a graph, which counts them. Otherwise null
 };
 
-// An array from `Communicator.empty` lies in a segment that opens with its own address in each rank's process.
+// Memory that peers can address. A table on its own device gives the address of `base` in each rank's process.
 struct Segment {
-  const uint64* addresses;
+  const uint64* addresses;  // the table may be missing, or hold zeros, while peers have not mapped the memory
+  const char* base;
 
   DEVICE uint64 address_at(uint32 peer, const char* data) const {
-    return addresses[peer] + (data - reinterpret_cast<const char*>(addresses));
+    uint64 address = addresses ? addresses[peer] : 0;
+    return address ? address + (data - base) : 0;
   }
 };
 
 // The part of a collective's parameters that changes with its arrays.
 struct Extent {
-  Segment input_segment, output_segment;  // these two and the direct_ fields serve the direct algorithm
-  Span direct_piece;
+  Segment input_segment, output_segment;  // these two and the direct_ fields serve the direct algorithms
+  uint64 input_bytes, direct_piece_bytes;
   Signature signature;
   uint64 longest_bytes;  // of any span of any rank
   uint32 window_bytes, direct_window_bytes;
+
+  DEVICE Span direct_piece(uint32 rank) const {
+    uint64 offset = rank * direct_piece_bytes, left = offset < input_bytes ? input_bytes - offset : 0;
+    return {offset, left < direct_piece_bytes ? left : direct_piece_bytes};
+  }
 };
 
 // One send or receive. Its array follows it.

@@ -82,28 +82,58 @@ template <class T, class Op> class Reduction {
 
   static DEVICE constexpr int left_subtree(int ranks) { return ranks <= 2 ? 1 : 2 * left_subtree((ranks + 1) / 2); }
 
-  template <int First, int Ranks, class V> static DEVICE Elements<Wide, kCount<V>> tree(const V* operands) {
-    Elements<Wide, kCount<V>> result;
-    if constexpr (Ranks == 1) {
-      auto elements = bit_cast<Elements<T, kCount<V>>>(operands[First]);
-      EACH_ELEMENT for (int i = 0; i < kCount<V>; ++i) {
-        if constexpr (is_small_float<T>) result.at[i] = widen(elements.at[i]);
-        else result.at[i] = elements.at[i];
-      }
-    } else {
-      constexpr int kLeft = left_subtree(Ranks);
-      auto left = tree<First, kLeft>(operands), right = tree<First + kLeft, Ranks - kLeft>(operands);
-      EACH_ELEMENT for (int i = 0; i < kCount<V>; ++i) result.at[i] = Op::combine(left.at[i], right.at[i]);
+  template <class V> using Wides = Elements<Wide, kCount<V>>;
+
+  template <class V> static DEVICE Wides<V> widened(const V& operand) {
+    auto elements = bit_cast<Elements<T, kCount<V>>>(operand);
+    Wides<V> result;
+    EACH_ELEMENT for (int i = 0; i < kCount<V>; ++i) {
+      if constexpr (is_small_float<T>) result.at[i] = widen(elements.at[i]);
+      else result.at[i] = elements.at[i];
     }
     return result;
   }
 
+  template <class V, int First, int Count, class Leaf> static DEVICE Wides<V> tree(Leaf leaf) {
+    if constexpr (Count == 1) {
+      return leaf(First);
+    } else {
+      constexpr int kLeft = left_subtree(Count);
+      Wides<V> left = tree<V, First, kLeft>(leaf), right = tree<V, First + kLeft, Count - kLeft>(leaf), result;
+      EACH_ELEMENT for (int i = 0; i < kCount<V>; ++i) result.at[i] = Op::combine(left.at[i], right.at[i]);
+      return result;
+    }
+  }
+
  public:
+  static constexpr int kWidening = sizeof(Wide) / sizeof(T);
+
   // `operands` holds one Line, Vector or Payload from each rank.
   template <class V, int Ranks> static DEVICE V of(const V (&operands)[Ranks]) {
     if constexpr (!kOnGpu && is_same<T, bfloat16>) return of_word_halves(operands);
-    else return of_elements(operands);
+    else return of_each<V, Ranks>([&](int rank) INLINED { return operands[rank]; });
   }
+
+  template <class V, int Ranks, class Operand> static DEVICE V of_each(Operand operand) {
+    return finished<V, Ranks>(tree<V, 0, Ranks>([&](int rank) INLINED { return widened<V>(operand(rank)); }));
+  }
+
+  // The same in two steps, for subtrees of equal size. A partial result takes the room of `kWidening` operands.
+  struct Partial {
+    template <class V, int Ranks> static DEVICE Elements<V, kWidening> of(const V (&operands)[Ranks]) {
+      return bit_cast<Elements<V, kWidening>>(tree<V, 0, Ranks>([&](int rank) INLINED { return widened(operands[rank]); }));
+    }
+  };
+
+  template <int Ranks> struct Total {
+    template <class V, int Count> static DEVICE V of(const V (&partials)[Count]) {
+      return finished<V, Ranks>(tree<V, 0, Count / kWidening>([&](int subtree) INLINED {
+        Elements<V, kWidening> partial;
+        UNROLL for (int i = 0; i < kWidening; ++i) partial.at[i] = partials[subtree * kWidening + i];
+        return bit_cast<Wides<V>>(partial);
+      }));
+    }
+  };
 
  private:
   // A CPU pays to shuffle elements into wider channels, but each half of a word is one shift or mask from a float32.
@@ -120,8 +150,7 @@ template <class T, class Op> class Reduction {
     return result;
   }
 
-  template <class V, int Ranks> static DEVICE V of_elements(const V (&operands)[Ranks]) {
-    auto total = tree<0, Ranks>(operands);
+  template <class V, int Ranks> static DEVICE V finished(Wides<V> total) {
     EACH_ELEMENT for (Wide& element : total.at) element = Op::template finish<T, Ranks>(element);
     if constexpr (kOnGpu && is_small_float<T> && sizeof(T) == 2) {
       V result;

@@ -5,13 +5,13 @@
 
 namespace allsum::collectives {
 
-constexpr uint32 kBlockVectorBytes = kThreads * sizeof(Vector);
-
 // Copy `from(i)` to `to(i)` for each i below Count, as far as both reach. None is longer than `longest`.
-template <int Count, class From, class To> DEVICE void copy_slices(uint32 longest, From from, To to) {
-  auto bytes = [&](int i) { return lesser(from(i).bytes, to(i).bytes); };
+// The first `Threads` of the block call it.
+template <int Count, uint32 Threads = kThreads, class From, class To> DEVICE void copy_slices(uint32 longest, From from, To to) {
+  auto bytes = [&](int i) { return lesser<uint32>(from(i).bytes, to(i).bytes); };
   if constexpr (kOnGpu) {
     constexpr int kDepth = greater(kLoadsInFlight / Count, 1);
+    constexpr uint32 kBlockVectorBytes = Threads * sizeof(Vector);
     ROLLED for (uint32 first = thread() * sizeof(Vector); first < longest; first += kDepth * kBlockVectorBytes) {
       Vector values[Count][kDepth] = {};  // or skipped loads would keep the last batch alive, in registers
       UNROLL for (int i = 0; i < Count; ++i) {
@@ -38,14 +38,15 @@ template <int Count, class From, class To> DEVICE void copy_slices(uint32 longes
   }
 }
 
-template <class From, class To> DEVICE void copy_slice(From from, To to) {
-  copy_slices<1>(lesser(from.bytes, to.bytes), [&](int) { return from; }, [&](int) { return to; });
+template <uint32 Threads = kThreads, class From, class To> DEVICE void copy_slice(From from, To to) {
+  copy_slices<1, Threads>(lesser(from.bytes, to.bytes), [&](int) { return from; }, [&](int) { return to; });
 }
 
 // For each vector below `bytes`, reduce what `load(rank, at, value)` gives, and pass the result to `store(at, result)`.
 template <class Reduction, int Ranks, class Load, class Store>
 DEVICE void reduce_slices(uint32 bytes, Load load, Store store) {
   constexpr int kDepth = greater(kLoadsInFlight / Ranks, 1);
+  constexpr uint32 kBlockVectorBytes = kThreads * sizeof(Vector);
   uint32 first = thread() * sizeof(Vector);
   if constexpr (!kOnGpu) {
     for (; first + sizeof(Line) <= bytes; first += sizeof(Line)) {

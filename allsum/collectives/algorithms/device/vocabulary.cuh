@@ -1,12 +1,15 @@
 // The few words in which every algorithm is written. gpu.cuh and cpu.cuh each define all of them:
 //
 //   thread(), block(), blocks(), kThreads     where this thread stands; a CPU rank is one block of one thread
-//   load<V>, store                            plain accesses of a Vector or a Payload
+//   load<V>, store                            plain accesses of a Vector, a Payload or a Word
 //   load_packet, store_packet                 relaxed accesses that another device may race with
-//   load_acquire, store_release               flags that publish other data
+//   load_acquire, store_release               flags that publish other data, as does acquire_packet
+//   store_after_loads                         a flag that only says that the block has finished reading
 //   load_relaxed, store_relaxed               words shared with the host
 //   sync_block, all_threads, any_watcher      barriers and votes inside a block
 //   is_watcher, for_watched_ranks             which peers' flags this thread writes and polls
+//   product, nearest_whole                    arithmetic that must round alike on both
+//   from_lane                                 a value of a neighbouring thread
 //   Backoff, interrupted                      how to pause in a wait
 //   await_previous_kernel, admit_next_kernel  overlap of consecutive launches
 #pragma once
@@ -26,6 +29,10 @@ struct Line {
 
 struct alignas(8) Payload {
   uint32 words[2];
+};
+
+struct Word {
+  uint32 words[1];
 };
 
 // Only 8 aligned bytes are sure to cross a link whole, so each half has a round number of its own.
