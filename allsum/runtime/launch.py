@@ -15,6 +15,7 @@ from allsum.errors import AllsumError
 from allsum.runtime import call_path
 from allsum.runtime.compiler import KernelSource, compile_for_capability, compile_for_gpu
 from allsum.runtime.devices import Gpu, call, driver, driver_library
+from allsum.runtime.ordering import beside_captures
 
 Dimensions = int | tuple[int, ...]
 
@@ -66,7 +67,7 @@ def load_kernel(source: KernelSource, gpu: Gpu, arch: str | None = None) -> Kern
     binary = (
         compile_for_gpu(source, arch) if arch and arch != gpu.arch else compile_for_capability(source, gpu.capability)
     )
-    with LOADING, gpu.current():
+    with LOADING, beside_captures(), gpu.current():
         function = call("cuModuleGetFunction", call("cuModuleLoadData", binary.code), binary.symbol.encode())
     return Kernel(source, gpu, function, binary.parameter_bytes)
 

@@ -39,7 +39,7 @@ def _call_by_symbol(symbol: str, *arguments: Any) -> None:
 
 @contextlib.contextmanager
 def beside_captures() -> Iterator[None]:
-    """Outside this block, a query of an event breaks any capture that is under way, even on another thread."""
+    """Outside this block, a query of an event or an allocation breaks a capture, even on another thread."""
     exchange, mode = driver_library().cuThreadExchangeStreamCaptureMode, c_int(_RELAXED_CAPTURE)
     exchange(byref(mode))
     try:

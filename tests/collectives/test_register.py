@@ -2,8 +2,10 @@
 
 import gc
 import os
+import signal
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from allsum.runtime.libraries import import_cupy
 from allsum.validation import reference_all_reduce
 from tests.collectives.expected import expected_result
 from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, get, inputs_of, put
+from tests.collectives.jobs import Job
 from tests.collectives.test_streams_and_graphs import replay
 
 COUNT = 600_000
@@ -144,12 +147,12 @@ def test_pytorchs_allocators_between_processes(gpu_processes, monkeypatch, expan
         graph, out = torch.cuda.CUDAGraph(), torch.empty_like(x)
         with comm.capture(), torch.cuda.graph(graph):
             doubled = x * 2
-            out.copy_(comm.all_reduce(doubled, out=doubled))
+            out.copy_(comm.all_reduce(doubled, "avg", out=doubled))  # whose kernel is loaded only now
             del doubled
         assert len(comm._membership.registry._filled) == len(comm._membership.registry._entries) + 1
         inputs = inputs_of(comm, count, seed=4)
         x.copy_(torch.from_numpy(inputs[comm.rank])), graph.replay()
-        assert_same_bits(out, reference_all_reduce([2 * each for each in inputs]))
+        assert_same_bits(out, reference_all_reduce([2 * each for each in inputs], "avg"))
         return x.data_ptr() == address
 
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{expandable}")
@@ -238,3 +241,22 @@ def test_a_late_rank_fails_rather_than_read_an_array_whose_call_has_raised(gpu_p
         return type(error)
 
     assert gpu_processes.run(check, 2) == [allsum.RankTimeoutError] * 2
+
+
+def test_reading_the_array_of_a_rank_that_has_died_leaves_the_gpu_usable(gpu_processes):
+    def rank_main(comm):
+        comm.register(x := put(comm, np.ones(COUNT, "float32")))
+        plan, peer = comm.plan("all_reduce", x), comm.all_gather_object(os.getpid())[1]
+        plan(), comm.synchronize(), comm.barrier()
+        if comm.rank:
+            plan(), time.sleep(0.2)  # its kernel has sent the array's address
+            os.kill(peer, signal.SIGKILL)
+        while Path(f"/proc/{peer}/stat").read_text().split()[2] != "Z":
+            time.sleep(0.05)
+        time.sleep(1)
+        error = failure_of(comm, plan)
+        with comm.shrink() as alone:
+            return type(error), get(alone.all_reduce(x))[-1]
+
+    with Job(rank_main, gpu_processes, 2) as job:
+        assert job.result(0) == (allsum.RankLostError, 1)

@@ -54,6 +54,14 @@ def test_a_collective_that_is_newer_than_a_table_keeps_its_default_until_it_is_t
     assert load_tuning(released_table) == tuned
 
 
+def test_each_kind_of_link_has_a_table_and_one_that_names_none_serves_peer_memory():
+    nvlink, pcie, host = (dataclasses.replace(HARDWARE, link=link) for link in ("NVLink", "a PCIe switch", "host"))
+    save_tuning(HARDWARE, TUNED)
+    assert "link" not in json.loads(tuning_path(HARDWARE).read_text())["hardware"]
+    save_tuning(pcie, other := dataclasses.replace(TUNED, direct_bytes=5))
+    assert list(map(load_tuning, (nvlink, pcie, host))) == [TUNED, other, default_tuning(host)]
+
+
 def test_a_version_1_file_as_an_editor_on_windows_saves_it():
     sizes = dict.fromkeys(
         ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "reduce", "broadcast", "gather", "scatter"], 7

@@ -53,6 +53,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 }
 
 int cuDevicePrimaryCtxRetain(long* context, int gpu) { return *context = gpu + 1, say("context", gpu); }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 int cuCtxPushCurrent(long context) { return contexts.push_back(context), 0; }
 int cuCtxPopCurrent(long* context) { return *context = contexts.back(), contexts.pop_back(), 0; }
 int cuCtxGetDevice(int* gpu) { return contexts.empty() ? 201 : (*gpu = contexts.back() - 1, 0); }

@@ -63,14 +63,14 @@ def set_up(membership: Membership) -> None:
     require_rank_count(state.size, group.gpu is not None)
     gpu = None if group.gpu is None else get_gpu(group.gpu)
     control = membership.control = LocalControl(group.name, state)
-    own = (_PROCESS_TOKEN, os.getpid()), gpu is not None, group.transport == "host"
-    processes, on_gpus, through_host = zip(*control.all_gather("init", own), strict=True)
+    own = (_PROCESS_TOKEN, os.getpid(), group.gpu), gpu is not None, group.transport == "host"
+    contexts, on_gpus, through_host = zip(*control.all_gather("init", own), strict=True)
     require_one_kind_of_device(state, on_gpus)
     transports = [f"init with transport {'host' if each else 'ipc'}" for each in through_host]
     require_alike(state, transports, "their transports")
     membership.transports[None] = SharedMemoryTransport(control)
     if gpu:
-        transport = _connect_gpus(membership, control, gpu, among_threads=state.size > 1 and len(set(processes)) == 1)
+        transport = _connect_gpus(membership, control, gpu, among_threads=state.size > 1 and len(set(contexts)) == 1)
         membership.transports[gpu.index], membership.lender = transport, transport.lender
 
 

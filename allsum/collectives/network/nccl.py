@@ -13,6 +13,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from allsum import settings
 from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.algorithms.device.workspace import round_up
 from allsum.collectives.algorithms.selection import LINE_BYTES, THREADS
@@ -372,7 +373,9 @@ class NcclTransport(EngineTransport):
         return self._memory.array(mapping.address, nbytes, mapping)
 
     def _kernel(self, task: staging.Task) -> Step:
-        blocks = min(-(-task.nbytes // (THREADS * VECTOR_BYTES)), 4 * self._gpu.multiprocessors)
+        blocks = min(
+            -(-task.nbytes // (THREADS * VECTOR_BYTES)), settings.most_blocks() or 4 * self._gpu.multiprocessors
+        )
         launch = _launcher(task.source, self._gpu, blocks, len(task.parameters))
         return lambda stream: launch(stream, task.parameters)
 

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from allsum import settings
 from allsum.collectives.algorithms.compressed import GPU_TILE_BLOCKS
 from allsum.collectives.algorithms.device.operands import for_output
 from allsum.collectives.algorithms.selection import THREADS, host_function, kernel_source
@@ -137,6 +138,7 @@ class _Sum:
         if not (gpu := self.scratch.gpu):
             run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(host_function(source))
             return lambda _: run(parameters)
-        blocks = min(-(-span.nbytes // (THREADS * INT8_BLOCK_LENGTH * array[1].dtype.itemsize)), gpu.multiprocessors)
+        block_bytes = THREADS * INT8_BLOCK_LENGTH * array[1].dtype.itemsize
+        blocks = min(-(-span.nbytes // block_bytes), settings.most_blocks() or gpu.multiprocessors)
         launch = Launch(load_kernel(source, gpu), f"{len(parameters)}s", blocks, THREADS)
         return lambda stream: launch(stream, parameters)
