@@ -66,14 +66,23 @@ __global__ void close_sum(ClosingCall call) {
 
 #else
 
+// A vector that is wider than the processor's goes through memory, at a quarter of the speed.
+#if defined(__AVX512DQ__)
+using Words = uint64 __attribute__((vector_size(64)));
+#elif defined(__AVX2__)
+using Words = uint64 __attribute__((vector_size(32)));
+#else
+using Words = uint64 __attribute__((vector_size(16)));
+#endif
+
 template <class Call> void checksum(Call call) {
-  using Words = uint64 __attribute__((vector_size(sizeof(Line))));
-  constexpr uint32 kWindowBytes = 1 << 30, kAheadBytes = 2048, kWords = sizeof(Line) / sizeof(uint64);
-  Words sums = {}, keys = Words{0, 1, 2, 3, 4, 5, 6, 7} * kStepOfKeys + call.salt;
+  constexpr uint32 kWindowBytes = 1 << 30, kAheadBytes = 2048, kWords = sizeof(Words) / sizeof(uint64);
+  Words sums = {}, keys;
+  for (uint32 i = 0; i < kWords; ++i) keys[i] = call.salt + i * kStepOfKeys;
   for (uint64 position = 0; position < call.bytes; position += kWindowBytes) {
     auto slice = call.array.slice({0, call.bytes}, {position, kWindowBytes});
     uint32 at = 0;
-    for (; at + sizeof(Line) <= slice.bytes; at += sizeof(Line), keys += kWords * kStepOfKeys) {
+    for (; at + sizeof(Words) <= slice.bytes; at += sizeof(Words), keys += kWords * kStepOfKeys) {
       if constexpr (slice.kContiguous) __builtin_prefetch(slice.data + at + kAheadBytes);
       sums += hash_word(slice.template load<Words>(at), keys);
     }
