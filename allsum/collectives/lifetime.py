@@ -9,6 +9,7 @@ import traceback
 from allsum.collectives.bootstrap.membership import Membership
 from allsum.collectives.health.job import Job
 from allsum.collectives.health.state import WHOLE_TURN
+from allsum.collectives.health.watchdog import watchdog
 from allsum.errors import AllsumError
 
 _open: list[Membership] = []
@@ -63,7 +64,7 @@ def close_dropped(membership: Membership) -> None:
     if not is_open(membership) or membership.state.has_captured():
         return
     # The collector can run anywhere, such as under a lock that closing needs.
-    if membership.state.job.lock._is_owned() or threading.current_thread().name.startswith("allsum"):  # type: ignore[attr-defined]
+    if watchdog.needs_this_thread() or threading.current_thread().name.startswith("allsum"):
         return _in_thread(membership)
     _close_unasked(membership)
 

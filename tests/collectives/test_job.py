@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,9 +21,10 @@ from allsum import MismatchError, RankLostError, RankTimeoutError
 from allsum.collectives.algorithms.device.workspace import Failure, Status
 from allsum.collectives.control.mesh import Mesh
 from allsum.collectives.health import policy
-from allsum.collectives.health.diagnosis import timed_out
+from allsum.collectives.health.diagnosis import disagreement, timed_out
 from allsum.collectives.health.history import Entry
-from allsum.collectives.health.recorder import Activity
+from allsum.collectives.health.recorder import Activity, Report
+from allsum.collectives.memory import gpu_mapping
 from allsum.runtime.compiler import compile_for_host
 from tests.collectives import chaos
 from tests.collectives.helpers import failure_of, get, headline, put
@@ -45,6 +47,47 @@ def test_random_faults_in_a_grid(transport):
         chaos.Fault(kind, (rank, 0)[: 1 + (kind == "kill two")], 0.002 * rank) for rank, kind in enumerate(kinds, 1)
     ]
     assert chaos.run_job(transport, 6, script, timeout_seconds=4)[1] == []
+
+
+def test_garbage_does_not_make_the_watchdog_wait_for_a_kernel(gpu_processes):
+    def rank_main(world):
+        from allsum.collectives.health.watchdog import watchdog  # which cannot be pickled
+
+        def collect():
+            gc.collect()
+            collected.set()
+            return 1.0, []
+
+        collected = threading.Event()
+        with world.split(0) as old:
+            garbage = [old.empty(4, "float32")]
+        garbage.append(garbage)
+        with world.split(0) as comm:
+            comm.all_reduce(x := put(world, np.ones(4, "float32")), out=x), comm.synchronize(), world.barrier()
+            if world.rank == 0:
+                comm.all_reduce(x, out=x)
+                gc.disable()
+                del garbage
+                watchdog.watch(collector := SimpleNamespace(lock=threading.RLock(), tick=collect))
+                watchdog.wake()
+                has_collected = collected.wait(10)
+                gc.enable()
+            world.barrier()
+            if world.rank == 1:
+                comm.all_reduce(x, out=x)
+                return
+            watchdog.forget(collector)
+        assert has_collected
+        assert not gpu_mapping._put_off
+
+    gpu_processes.run(rank_main, ranks=2)
+
+
+@pytest.mark.parametrize(("other", "is_left"), [("nccl", True), ("control", False)])
+def test_calls_that_differ_on_gpus_are_left_to_their_kernels_until_the_timeout(other, is_left):
+    reports = {0: Report(history=(Entry(1, "nccl", "one call"),)), 1: Report(history=(Entry(1, other, "another"),))}
+    assert (disagreement(reports, 2, leave_to_gpus=True) is None) == is_left
+    assert isinstance(disagreement(reports, 2), MismatchError)
 
 
 @pytest.mark.parametrize("then", ["exits", "closes"])

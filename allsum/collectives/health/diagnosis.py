@@ -9,7 +9,7 @@ from allsum.errors import MismatchError, RankError, RankLostError, RankTimeoutEr
 
 Chain = Mapping[int, Activity]
 
-_WHERE = {"ipc": " on the GPU", "shm": " on the CPU"}
+_WHERE = {"ipc": " on the GPU", "host": " on the GPU", "shm": " on the CPU"}
 _MOST_SHOWN = 64  # ranks in the table of a timeout, beside those at fault
 
 
@@ -72,10 +72,11 @@ def timed_out(awaited: Collection[int], chain: Chain, seconds: float, rank: int,
     return RankTimeoutError(f"{name_ranks(at_fault)} did not arrive within {seconds:g} s\n{table}", at_fault)
 
 
-def disagreement(reports: Mapping[int, Report], quorum: int) -> MismatchError | None:
+def disagreement(reports: Mapping[int, Report], quorum: int, leave_to_gpus: bool = False) -> MismatchError | None:
     """The first call that at least `quorum` ranks remember, and not alike.
 
-    No kernel can notice a barrier against an all-reduce, since the two calls share no memory.
+    No kernel can notice a barrier against an all-reduce, since the two calls share no memory. With `leave_to_gpus`,
+    calls that are all on GPUs do not count: their kernels will come to them, and can name the part of a container.
     """
     if not all(report.history_is_exact for report in reports.values()):
         return None
@@ -86,6 +87,8 @@ def disagreement(reports: Mapping[int, Report], quorum: int) -> MismatchError | 
                 calls.setdefault(entry.number, {})[rank] = entry
     for number, entries in sorted(calls.items()):
         if len(entries) >= quorum and len(set(entries.values())) > 1:
+            if leave_to_gpus and all(entry.is_on_gpu for entry in entries.values()):
+                return None
             placed = len({entry.transport for entry in entries.values()}) > 1
             texts = {rank: entry.text + _WHERE.get(entry.transport, "") * placed for rank, entry in entries.items()}
             return mismatch(texts, f"call {number}")

@@ -21,6 +21,10 @@ class Entry(NamedTuple):
     transport: str
     text: str
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.transport in ("ipc", "host", "nccl")
+
     def __str__(self) -> str:
         return f"call {self.number}, {self.text}" if self.number else self.text
 

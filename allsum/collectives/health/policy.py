@@ -179,7 +179,7 @@ class Policy(call_path.Calls):
         return Activity(text, awaited, self.error, bool(self.proposal), site=site, seconds=seconds)
 
     def _idle(self, last: history.Entry | None) -> Activity:
-        verb = "enqueued" if last and last.transport in ("ipc", "nccl") else "finished"
+        verb = "enqueued" if last and last.is_on_gpu else "finished"
         text, seconds = f"last {verb} {last}" if last else "has made no call", time.monotonic() - self._busy_at
         return Activity(text, cause=self.job.cause, site=history.site_of(self, 0), seconds=seconds)
 
@@ -261,7 +261,7 @@ class Policy(call_path.Calls):
             return None
         if wait.seconds > _CROSSED_CALL_SECONDS and self.doubts_calls:
             self.recorder.ask(self.peers)
-            if error := diagnosis.disagreement(self._reports(), quorum=self.size):
+            if error := diagnosis.disagreement(self._reports(), quorum=self.size, leave_to_gpus=True):
                 return error
         if not (wait.trouble or wait.seconds > self.timeout_seconds):
             self._has_asked_all = False

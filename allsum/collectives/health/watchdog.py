@@ -3,10 +3,12 @@
 import os
 import select
 import threading
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class Watched(Protocol):
+    lock: Any  # reentrant. `tick` takes it
+
     def tick(self) -> tuple[float, list[int]]:
         """Returns how soon to call it again, and the sockets whose hanging up should make that sooner."""
 
@@ -46,6 +48,10 @@ class _Watchdog:
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def needs_this_thread(self) -> bool:
+        """Then it must not wait for a kernel, which only the watchdog might end. A finalizer can run anywhere."""
+        return self.is_current() or any(watched.lock._is_owned() for watched in self._watched)
 
     def _run(self, alarm: int) -> None:
         while self.is_current():

@@ -1,14 +1,12 @@
 """GPU memory that other processes can map. It is the communicator's own, so no framework's allocator matters."""
 
-import contextlib
 import ctypes
-import functools
 import os
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from allsum.collectives.algorithms.device.workspace import round_up
+from allsum.collectives.memory.gpu_mapping import GpuMapping, release_put_off
 from allsum.collectives.memory.segments import Mapping, PeerAccessError
 from allsum.errors import AllsumError
 from allsum.runtime.arrays import Array
@@ -30,13 +28,7 @@ def pinned_page(gpu: Gpu, nbytes: int) -> Mapping:
     with gpu.current():
         address = int(call("cuMemHostAlloc", nbytes, driver().CU_MEMHOSTALLOC_DEVICEMAP))
     ctypes.memset(address, 0, nbytes)
-
-    def free() -> None:
-        with contextlib.suppress(AllsumError), gpu.current():
-            call("cuCtxSynchronize")
-            call("cuMemFreeHost", address)
-
-    return Mapping(address, nbytes, free)
+    return GpuMapping(gpu, address, nbytes, ("cuMemFreeHost", address))
 
 
 class GpuMemory:
@@ -49,6 +41,7 @@ class GpuMemory:
             self.stream = new_stream()
 
     def allocate(self, nbytes: int) -> tuple[Mapping, Any, int | None]:
+        release_put_off()
         with self.gpu.current():
             mapping, ticket, descriptor = self._create(nbytes) if self.use_descriptors else self._create_classic(nbytes)
         _of_this_process[mapping.address] = mapping
@@ -71,7 +64,7 @@ class GpuMemory:
         """Zeroed memory for this rank alone."""
         with self.gpu.current():
             address = int(call("cuMemAlloc", nbytes))
-        self.zero(mapping := self._mapping(address, nbytes, ("cuMemFree", address)))
+        self.zero(mapping := GpuMapping(self.gpu, address, nbytes, ("cuMemFree", address)))
         return mapping
 
     def classic_handle(self, address: int) -> bytes:
@@ -84,7 +77,7 @@ class GpuMemory:
         ctypes.memmove(handle.getPtr(), raw, len(raw))
         with self.gpu.current():
             address = int(call("cuIpcOpenMemHandle", handle, flags))
-        return self._mapping(address, nbytes, ("cuIpcCloseMemHandle", address))
+        return GpuMapping(self.gpu, address, nbytes, ("cuIpcCloseMemHandle", address))
 
     def descriptor_at(self, address: int) -> int:
         """Of an allocation that `cuMemCreate` made."""
@@ -95,11 +88,13 @@ class GpuMemory:
             finally:
                 call("cuMemRelease", handle)
 
-    def reserve(self, nbytes: int) -> "Reservation":
+    def reserve(self, nbytes: int) -> GpuMapping:
+        """Addresses to map allocations to."""
         with self.gpu.current():
-            return Reservation(self.gpu, int(call("cuMemAddressReserve", nbytes, 0, 0, 0)), nbytes)
+            address = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
+        return GpuMapping(self.gpu, address, nbytes, ("cuMemAddressFree", address, nbytes))
 
-    def map_for_reading(self, reservation: "Reservation", offset: int, nbytes: int, descriptor: int) -> None:
+    def map_for_reading(self, reservation: GpuMapping, offset: int, nbytes: int, descriptor: int) -> None:
         with self.gpu.current():
             handle = call("cuMemImportFromShareableHandle", descriptor, self._handle_type)
             reservation.undo.insert(0, ("cuMemUnmap", reservation.address + offset, nbytes))
@@ -204,9 +199,6 @@ class GpuMemory:
         mapping = self.private(round_up(nbytes, 2 << 20))  # a handle exposes the whole page of a smaller allocation
         return mapping, (self.classic_handle(mapping.address), mapping.nbytes), None
 
-    def _mapping(self, address: int, nbytes: int, *undo: tuple[Any, ...]) -> Mapping:
-        return Mapping(address, nbytes, functools.partial(_release, self.gpu, undo))
-
 
 class UnsharedGpuMemory(GpuMemory):
     """For GPUs that cannot reach each other's memory."""
@@ -219,19 +211,3 @@ class UnsharedGpuMemory(GpuMemory):
 
     def attach(self, ticket: Any, descriptor: int | None) -> Mapping:
         return Mapping(0, 0, lambda: None)
-
-
-class Reservation(Mapping):
-    """Addresses that allocations are mapped to."""
-
-    def __init__(self, gpu: Gpu, address: int, nbytes: int) -> None:
-        self.undo: list[tuple[Any, ...]] = [("cuMemAddressFree", address, nbytes)]
-        super().__init__(address, nbytes, functools.partial(_release, gpu, self.undo))
-
-
-def _release(gpu: Gpu, undo: Sequence[tuple[Any, ...]]) -> None:
-    with gpu.current():
-        # Unmapping does not wait for the kernels that use the memory. A broken context has reported itself already.
-        for function, *arguments in (("cuCtxSynchronize",), *undo):
-            with contextlib.suppress(AllsumError):
-                call(function, *arguments)

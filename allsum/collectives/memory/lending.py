@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from allsum.collectives.control.base import Message
 from allsum.collectives.control.local import LocalControl
-from allsum.collectives.memory.gpu import GpuMemory, Reservation
+from allsum.collectives.memory.gpu import GpuMemory
+from allsum.collectives.memory.gpu_mapping import GpuMapping
 from allsum.collectives.memory.segments import Mapping
 from allsum.errors import AllsumError
 from allsum.runtime import call_path
@@ -100,7 +101,7 @@ class Lender:
                 self._borrowed[key] = self.memory.open_classic(bytes(message.payload), nbytes)
             elif message.descriptor is not None:
                 mapping = self._borrowed[key] = self._borrowed.get(key) or self.memory.reserve(nbytes)
-                assert isinstance(mapping, Reservation)
+                assert isinstance(mapping, GpuMapping)
                 offset = allocation.low - region[0].low
                 self.memory.map_for_reading(mapping, offset, allocation.high - allocation.low, message.descriptor)
             else:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from allsum.collectives.memory.gpu_mapping import GpuMapping
 from allsum.collectives.memory.host import HostMemory, require_room
 from allsum.collectives.memory.segments import Mapping
 from allsum.errors import AllsumError
@@ -44,16 +45,10 @@ class PinnedMemory:
             return self._pin(HostMemory().attach(ticket, descriptor))
 
     def _pin(self, pages: Mapping) -> Mapping:
-        gpu = self._gpu
-
-        def unpin() -> None:
-            with contextlib.suppress(AllsumError), gpu.current():
-                call("cuCtxSynchronize")
-                call("cuMemHostUnregister", pages.address)
-
-        with gpu.current():
+        with self._gpu.current():
             call("cuMemHostRegister", pages.address, pages.nbytes, driver().CU_MEMHOSTREGISTER_DEVICEMAP)
-            return Mapping(int(call("cuMemHostGetDevicePointer", pages.address, 0)), pages.nbytes, unpin)
+            address = int(call("cuMemHostGetDevicePointer", pages.address, 0))
+        return GpuMapping(self._gpu, address, pages.nbytes, ("cuMemHostUnregister", pages.address), owner=pages)
 
     @contextlib.contextmanager
     def _explained(self, nbytes: int) -> Iterator[None]:

@@ -4,12 +4,9 @@ The host learns of a failure late, and may by then have enqueued calls of other 
 a kernel that fails sets a word, which fails every later kernel of this rank until the error has been raised.
 """
 
-import contextlib
-import weakref
-
 from allsum.collectives.algorithms.device.workspace import Status
 from allsum.collectives.memory.gpu import GpuMemory
-from allsum.errors import AllsumError
+from allsum.collectives.memory.gpu_mapping import GpuMapping
 from allsum.runtime.devices import Gpu, call
 from allsum.runtime.ordering import StreamOrder, new_stream
 
@@ -24,15 +21,10 @@ class Halt:
             call("cuMemsetD8Async", self.address, 0, HALT_BYTES, stream)
             call("cuStreamSynchronize", stream)
             call("cuStreamDestroy", stream)
-        weakref.finalize(self, _free, gpu, self.address).atexit = False
+        self._mapping = GpuMapping(gpu, self.address, HALT_BYTES, ("cuMemFree", self.address))
 
     def clear(self, memory: GpuMemory) -> None:
         """Once the calls so far have met the word. One that waits for a peer began before it was set."""
         for order, page in list(self.orders.items()):
             order.wait(unless=lambda page=page: any(page.waited_ns) and not page.failure)  # type: ignore[misc]
         memory.write(self.address, bytes(HALT_BYTES))
-
-
-def _free(gpu: Gpu, address: int) -> None:
-    with contextlib.suppress(AllsumError), gpu.current():
-        call("cuMemFree", address)
