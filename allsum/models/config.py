@@ -11,6 +11,8 @@ ARCHITECTURES = {
     "llama": ["LlamaForCausalLM"],
     "mistral": ["MistralForCausalLM"],
     "ministral": ["MinistralForCausalLM", "MistralForCausalLM"],  # also what a Mistral with layer_types is read as
+    "qwen2": ["Qwen2ForCausalLM"],
+    "qwen3": ["Qwen3ForCausalLM"],
 }
 ROTARY_SCALINGS = ("default", "linear", "llama3")
 
@@ -47,8 +49,8 @@ class Config:
     windows: tuple[int | None, ...]  # for each layer, how many keys a query sees, its own included
     eps: float
     frequencies: tuple[float, ...]
-    attention_bias: bool
-    mlp_bias: bool
+    biased: tuple[str, ...]  # how the names of the projections with a bias start
+    normalizes_heads: bool  # of queries and keys, before they are turned
     tied: bool
 
     @classmethod
@@ -63,8 +65,7 @@ class Config:
         key_heads = _positive(fields, "num_key_value_heads")
         if query_heads % key_heads:
             raise ValueError(f"config.json has {query_heads} heads, which its {key_heads} key heads do not divide")
-        head_dim = hidden // query_heads if config.head_dim is None else _positive(fields, "head_dim")
-        is_llama = config.model_type == "llama"  # the others never have biases
+        head_dim = hidden // query_heads if fields.get("head_dim") is None else _positive(fields, "head_dim")
         return cls(
             layers=_positive(fields, "num_hidden_layers"),
             hidden=hidden,
@@ -77,8 +78,8 @@ class Config:
             windows=_windows(fields),
             eps=_positive(fields, "rms_norm_eps"),
             frequencies=_frequencies(config.rope_parameters, head_dim),
-            attention_bias=is_llama and config.attention_bias,
-            mlp_bias=is_llama and config.mlp_bias,
+            biased=_biased(fields),
+            normalizes_heads=config.model_type == "qwen3",
             tied=config.tie_word_embeddings,
         )
 
@@ -93,9 +94,9 @@ class Config:
         }
         layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in projections.items()}
         layer |= dict.fromkeys(["input_layernorm.weight", "post_attention_layernorm.weight"], (hidden,))
-        for name, shape in projections.items():
-            if self.mlp_bias if name.startswith("mlp") else self.attention_bias:
-                layer[f"{name}.bias"] = shape[:1]
+        layer |= {f"{name}.bias": shape[:1] for name, shape in projections.items() if name.startswith(self.biased)}
+        if self.normalizes_heads:
+            layer |= dict.fromkeys(["self_attn.q_norm.weight", "self_attn.k_norm.weight"], (self.head_dim,))
         return {
             **dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (self.vocabulary, hidden)),
             **{f"model.layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()},
@@ -149,6 +150,14 @@ def _positive(fields: Mapping[str, Any], name: str) -> Any:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name} in config.json is {value!r}; expected a positive number")
     return value
+
+
+def _biased(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    """A model pays no heed to the flags of other types."""
+    if fields["model_type"] == "qwen2":
+        return "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+    flags = {"llama": {"self_attn": "attention_bias", "mlp": "mlp_bias"}, "qwen3": {"self_attn": "attention_bias"}}
+    return tuple(block for block, flag in flags.get(fields["model_type"], {}).items() if fields[flag])
 
 
 def _windows(fields: Mapping[str, Any]) -> tuple[int | None, ...]:

@@ -26,6 +26,7 @@ class _Linear(NamedTuple):
 class _Layer(NamedTuple):
     attention_norm: Array
     query_key_value: _Linear
+    head_norms: list[Array]  # of queries and of keys, in Qwen3
     attention_out: _Linear
     mlp_norm: Array
     gate_up: _Linear
@@ -90,6 +91,9 @@ class Llama:
     def _attend(self, projected: Array, positions: Array, cache: Cache, layer: int) -> Array:
         config, queries, keys = self.config, len(self.share.query_heads), len(self.share.key_heads)
         heads = projected.reshape(len(positions), -1, config.head_dim)
+        if norms := self._layers[layer].head_norms:
+            for some, weight in zip((heads[:, :queries], heads[:, queries : queries + keys]), norms, strict=True):
+                kernels.rms_norm(some, weight, config.eps, out=some)
         turned = heads[:, : queries + keys]
         kernels.rotary_embedding(turned, positions, self._frequencies, out=turned)
 
@@ -115,6 +119,7 @@ class Llama:
         return _Layer(
             self._read(f"{name}.input_layernorm.weight"),
             self._read_outputs(f"{name}.self_attn", q_proj=queries, k_proj=keys, v_proj=keys),
+            [self._read(f"{name}.self_attn.{kind}_norm.weight") for kind in "qk" if self.config.normalizes_heads],
             self._read_inputs(f"{name}.self_attn.o_proj", queries),
             self._read(f"{name}.post_attention_layernorm.weight"),
             self._read_outputs(f"{name}.mlp", gate_proj=inner, up_proj=inner),

@@ -122,7 +122,7 @@ def template(text):
 
 
 BAD_CHECKPOINTS = [
-    (config(model_type="qwen2", architectures=["Qwen2ForCausalLM"]), "architecture is Qwen2ForCausalLM"),
+    (config(model_type="gemma", architectures=["GemmaForCausalLM"]), "architecture is GemmaForCausalLM"),
     (config(architectures=["LlamaForSequenceClassification"]), "architecture is LlamaForSequenceClassification"),
     (config(model_type="gemma", architectures=None), "architecture is gemma"),
     (config(model_type="mine", auto_map={"AutoConfig": "mine.Config"}), "(model_type 'mine'); allsum runs"),

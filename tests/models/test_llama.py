@@ -1,6 +1,7 @@
 """The model and its loop, against transformers."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -19,6 +20,9 @@ VARIANTS = {
     "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA_3}},
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     "window": {"model_type": "mistral", "sliding_window": 20},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3 with biases": {"model_type": "qwen3", "attention_bias": True, "mlp_bias": True},
     "some windows": {
         "model_type": "ministral",
         "sliding_window": 20,
@@ -66,6 +70,18 @@ def test_each_variant_of_the_architecture(tmp_path, device, variant):
     peer = save_llama(tmp_path, **VARIANTS[variant])
     logits = logits_on_ranks(tmp_path, 2 if device == "cpu" else 1, device)
     np.testing.assert_allclose(logits, peer_logits(peer), atol=1e-4)
+
+
+@on_every_device
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+def test_qwen_generates_the_tokens_of_transformers(tmp_path, device, model_type):
+    peer = save_llama(tmp_path, model_type, hidden_size=192)
+    if model_type == "qwen2":  # whose published configs give no head_dim, and a window that they do not use
+        fields = json.loads((tmp_path / "config.json").read_text()) | {"sliding_window": 8}
+        del fields["head_dim"], fields["layer_types"]
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+    tokens = on_one_rank(tmp_path, device, lambda model: list(generate(model, TOKENS[:50], 16, temperature=0)))
+    assert tokens == greedy_tokens(peer, TOKENS[:50], 16)
 
 
 @on_every_device
