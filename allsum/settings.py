@@ -15,6 +15,10 @@ def _word(name: str) -> str | None:
     return None if word == "auto" else word
 
 
+def _is_on(name: str) -> bool:
+    return _word(name) not in (None, "0", "false", "no", "off")
+
+
 def timeout_seconds() -> float:
     text = _text("ALLSUM_TIMEOUT")
     try:
@@ -63,4 +67,9 @@ def nccl_library() -> str | None:
 
 def nvtx() -> bool:
     """Whether GPU collectives carry NVTX ranges."""
-    return _word("ALLSUM_NVTX") not in (None, "0", "false", "no", "off")
+    return _is_on("ALLSUM_NVTX")
+
+
+def vllm() -> bool:
+    """Whether the plugin for vLLM is on."""
+    return _is_on("ALLSUM_VLLM")

@@ -46,9 +46,9 @@ def test_the_pytorch_backend_stands_beside_gloo(tmp_path):
 
 
 @pytest.mark.gpus(1)
-def test_the_pytorch_backends_host_time_stands_beside_the_communicators(tmp_path):
+def test_the_pytorch_backends_host_time_stands_beside_nccls_and_that_of_the_ops_beside_pytorchs(tmp_path):
     _, saved = measured(tmp_path, "torch", "--device", "cuda", "--rounds", 1)
-    assert [row["peer"] for row in saved["results"]] == ["comm.all_reduce"] * 2
+    assert [row["peer"] for row in saved["results"]] == ["NCCL", "NCCL, async_op and wait", *["SDPA", "F.rms_norm"] * 2]
     assert all(row["speedup"] == pytest.approx(row["peer_us"] / row["time_us"]) for row in saved["results"])
 
 

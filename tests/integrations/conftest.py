@@ -1,5 +1,6 @@
 import pytest
 
+from allsum.integrations.distributed.extension import load_extension
 from tests.integrations.helpers import Ranks
 
 ON_EACH_DEVICE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))]
@@ -12,6 +13,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def all_ranks():
+    load_extension()  # so that no rank's deadline includes its build
     ranks = {"cpu": Ranks("cpu", 3), "cuda": Ranks("cuda", 2)}
     yield ranks
     for each in ranks.values():

@@ -23,7 +23,9 @@ def load(backend, ranks, as_if, folder):
 
     import allsum.integrations.distributed.group
     import allsum.integrations.torch  # noqa: F401
+    from allsum.integrations.distributed.extension import load_extension
 
+    load_extension()
     os.environ["BACKEND"] = distributed_test.BACKEND = backend
 
     class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):

@@ -37,23 +37,24 @@ class Ranks:
     def __init__(self, device, size):
         self.device, self.size, self._pool = device, size, None
 
-    def run(self, function, backend="allsum", size=None):
+    def run(self, function, backend="allsum", size=None, bound=False):
+        """With `bound`, the group gets a `device_id`."""
         if self._pool is None or self._pool.busy:
             self._pool = Pool({"cpu": "cpu-processes", "cuda": "gpu-processes"}[self.device], self.size)
         with tempfile.TemporaryDirectory() as folder:
-            return self._pool.run(lambda comm: _in_group(comm, function, backend, folder), size or self.size)
+            return self._pool.run(lambda comm: _in_group(comm, function, backend, folder, bound), size or self.size)
 
     def close(self):
         if self._pool and not self._pool.busy:
             self._pool.close()
 
 
-def _in_group(comm, function, backend, folder):
+def _in_group(comm, function, backend, folder, bound):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     register()  # for a checkout that is not installed
     torch.set_num_threads(1)
-    timeout = timedelta(seconds=TIMEOUT_SECONDS)
-    dist.init_process_group(backend, f"file://{folder}/store", timeout, comm.size, comm.rank)
+    timeout, device_id = timedelta(seconds=TIMEOUT_SECONDS), torch.device(comm.device) if bound else None
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, comm.size, comm.rank, device_id=device_id)
     try:
         result = function(Place(comm.rank, comm.size, comm.device, comm))
     except BaseException:

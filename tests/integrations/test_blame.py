@@ -176,12 +176,13 @@ def test_the_start_up_of_a_later_communicator_follows_the_chain_of_waits(cpu_ran
 
     def body(at):
         group = dist.new_group()
-        with group._bootstrap.join("a sound test", range(3), None) as comm:
+        bootstrap = group._get_backend(torch.device("cpu")).group._bootstrap
+        with bootstrap.join("a sound test", range(3), None) as comm:
             assert comm.all_gather_object(at.rank) == [0, 1, 2]
         group.set_timeout(timedelta(seconds=0.7 + 0.5 * at.rank))
         if at.rank < 2:
             with pytest.raises(allsum.RankTimeoutError, match="rank 2 did not arrive") as caught:
-                dist.recv(at.own(4), 2, group) if at.rank else group._bootstrap.join("a test", [0, 1], None)
+                dist.recv(at.own(4), 2, group) if at.rank else bootstrap.join("a test", [0, 1], None)
             assert caught.value.ranks == [2]
         at.comm.barrier()  # of another job, so rank 2 is not seen to wait
 

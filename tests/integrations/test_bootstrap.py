@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import allsum
+from allsum.integrations.distributed import communicator
 from allsum.integrations.vllm import CustomAllreduce
 from tests.integrations.helpers import assert_equal
 
@@ -26,12 +27,15 @@ def exercise(at, group):
     for work in [dist.isend(at.own(1000), after, group), dist.irecv(x, before, group)]:
         work.wait()
     assert_equal(x, at.values(before, 1000))
+    batch = [dist.P2POp(dist.isend, at.own(1000), before, group), dist.P2POp(dist.irecv, x, after, group)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert_equal(x, at.values(after, 1000))
     dist.barrier(group)
 
 
 def transport_of(group, at):
-    comm = group._queue(x := at.own(4)).ready()
-    return comm.plan("all_reduce", x).transport
+    return communicator(group, at.device).plan("all_reduce", at.own(4)).transport
 
 
 def test_a_group_spans_machines(ranks):
@@ -83,9 +87,65 @@ def test_a_store_serves_one_default_group_after_another(cpu_ranks):
     cpu_ranks.run(body)
 
 
-def test_device_id_is_accepted(gpu_ranks):
+def test_a_group_with_a_device_id_is_ready_for_a_graph_and_so_are_its_parts(gpu_ranks):
     def body(at):
-        dist.all_reduce(x := at.own(8), group=dist.new_group(device_id=torch.device(at.device)))
+        x, graph = at.own(8), torch.cuda.CUDAGraph()
+        groups = [dist.group.WORLD, dist.new_group(), dist.split_group(split_ranks=[[0, 1]])]
+        with torch.cuda.graph(graph):
+            for group in groups:
+                dist.all_reduce(x, group=group)
+        graph.replay()
+        assert_equal(x, 4 * at.everyones(8).sum(0))
+        mesh = dist.init_device_mesh("cuda", (2, 1), mesh_dim_names=("wide", "alone"))  # which splits
+        dist.all_reduce(x := at.own(8), group=mesh.get_group("wide"))
+        dist.all_reduce(x, group=mesh.get_group("alone"))
         assert_equal(x, at.everyones(8).sum(0))
 
-    gpu_ranks.run(body)
+    gpu_ranks.run(body, bound=True)
+
+
+def test_a_group_splits(cpu_ranks):
+    def body(at):
+        members = [1] if at.rank == 1 else [0, 2]
+        part = dist.group.WORLD.split_group(members, timedelta(seconds=60), group_name=str(members))
+        part.allreduce(x := at.own(8)).wait()
+        assert_equal(x, at.everyones(8)[members].sum(0))
+        assert communicator(part).world_ranks == members
+        part.shutdown()
+
+    cpu_ranks.run(body)
+
+
+def test_a_group_shrinks(ranks):
+    def body(at):
+        group = dist.new_group()
+        dist.all_reduce(at.own(8), group=group)
+        if at.rank:
+            group = dist.shrink_group([0], group)
+            dist.all_reduce(x := at.own(8), group=group)
+            assert_equal(x, at.everyones(8)[1:].sum(0))
+            assert communicator(group, at.device).world_ranks == list(range(1, at.size))
+        at.comm.barrier()
+
+    ranks.run(body, bound=ranks.device == "cuda")
+
+
+def test_each_kind_of_device_may_have_its_own_backend(ranks):
+    def body(at):
+        group = dist.group.WORLD
+        assert [group._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")] == ["gloo", "allsum"]
+        for device in dict.fromkeys(("cpu", at.device)):
+            dist.all_reduce(x := at.own(8).to(device))
+            assert_equal(x, at.everyones(8).sum(0).to(device))
+        with pytest.raises(ValueError, match="backend for cpu is 'gloo'"):
+            communicator()
+
+    ranks.run(body, "cpu:gloo,cuda:allsum")
+
+
+def test_the_options_of_another_backend_are_refused(cpu_ranks):
+    def body(at):
+        with pytest.raises(ValueError, match="pg_options is a"):
+            dist.new_group(pg_options=dist.ProcessGroupGloo._Options())
+
+    cpu_ranks.run(body)

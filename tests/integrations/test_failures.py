@@ -102,7 +102,7 @@ def test_an_error_that_was_seen_or_given_up_is_not_raised_again(cpu_ranks, way):
         else:
             with pytest.raises(allsum.MismatchError, match="an earlier call ended") as caught:
                 second.wait() if way == "later work" else dist.all_reduce(at.own(4), group=group)
-            assert caught.value.ranks == first.outcome.exception().ranks
+            assert caught.value.ranks == [1, 2]
         dist.destroy_process_group(group)
 
     cpu_ranks.run(body)
@@ -218,15 +218,25 @@ def test_gpu_transfers_that_were_dropped_are_not_replaced_by_the_next(gpu_ranks)
         dist.barrier(group)
         dist.barrier()
         if at.rank:
-            works = [dist.irecv(x, 0, group), dist.irecv(x, 0, group)]
             with pytest.raises(ValueError, match="two arrays overlap"):
-                works[0].wait()
+                dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 0, group)] * 2)
             with pytest.raises(allsum.AllsumError, match="ended this group's GPU transfers with rank 0"):
                 dist.irecv(x, 0, group)
         dist.barrier()
         group.abort()
 
     gpu_ranks.run(body)
+
+
+def test_a_refused_batch_leaves_later_all_reduces_working(ranks):
+    def body(at):
+        after = (at.rank + 1) % at.size
+        with pytest.raises(ValueError, match="repeat elements"):
+            dist.batch_isend_irecv([dist.P2POp(call, at.own(1).expand(4), after) for call in (dist.irecv, dist.isend)])
+        dist.all_reduce(x := at.own(4))
+        assert_equal(x, at.everyones(4).sum(0))
+
+    ranks.run(body)
 
 
 NEVER_AWAITED = """

@@ -47,6 +47,34 @@ def test_transfers_are_independent_of_collectives_and_of_other_ranks(ranks):
     ranks.run(body)
 
 
+def test_transfers_start_by_themselves_and_a_send_does_not_hold_up_a_receive(ranks):
+    def body(at):
+        store, peer = dist.group.WORLD.get_group_store(), 1 - at.rank
+        if at.rank == 0:
+            work = dist.isend(at.own(8), 1)
+            store.wait(["received"])
+            work.wait()
+        else:
+            dist.recv(x := at.poisoned(8), 0)
+            assert_equal(x, at.values(0, 8))
+            store.set("received", "")
+        sent, received = at.own(LARGE), at.poisoned(LARGE)
+        for work in [dist.isend(sent, peer), dist.irecv(received, peer)]:
+            work.wait()
+        assert torch.equal(received, at.values(peer, LARGE))
+
+    ranks.run(body, size=2)
+
+
+def test_a_receive_that_nobody_answers_is_no_error(ranks):
+    def body(at):
+        (dist.send, dist.recv)[at.rank](at.own(8), 1 - at.rank)
+        dist.all_reduce(x := at.own(8))
+        dist.irecv(x, 1 - at.rank)
+
+    ranks.run(body, size=2)
+
+
 def test_a_rank_sends_to_itself(ranks):
     def body(at):
         for work in [dist.isend(at.own(8), at.rank), dist.irecv(x := at.poisoned(8), at.rank)]:
@@ -155,7 +183,7 @@ def test_an_unanswered_call_times_out_and_leaves_no_thread(cpu_ranks):
         if at.rank < 2:
             with pytest.raises(allsum.RankTimeoutError, match="rank 2 did not arrive"):
                 (dist.send, dist.recv)[at.rank](at.own(8), 2, group)
-        dist.barrier()
+        at.comm.barrier()  # of another job, so that rank 2 is not seen to wait for the others
         dist.destroy_process_group(group)
         assert threading.active_count() == threads
 

@@ -47,6 +47,7 @@ def test_a_sample_of_pytorchs_own_distributed_tests():
         "test_all_reduce_coalesced_max",
         "test_barrier_timeout_global",
         "test_batch_isend_irecv_gloo_tags",
+        "test_ddp_logging_data_cpu",
         "test_DistributedDataParallelCPU",
         "test_scatter_checks",
         "test_send_recv_any_source",

@@ -9,9 +9,15 @@ from tests.integrations.helpers import random
 STEPS, BATCH = 4, 12
 
 
+class Model(nn.Sequential):
+    def forward(self, x):
+        """Of its own, since torch.compile finds no graph in PyTorch's modules alone."""
+        return self[2](self[1](self[0](x)))
+
+
 def new_model(device):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12)).to(device)
+    return Model(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12)).to(device)
 
 
 def mesh_of(at):
@@ -22,6 +28,10 @@ def mesh_of(at):
 
 def with_ddp(model, at):
     return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001, find_unused_parameters=True)
+
+
+def with_ddp_defaults(model, at):
+    return nn.parallel.DistributedDataParallel(model)
 
 
 def with_ddp_hook(model, at):
@@ -72,6 +82,22 @@ def test_losses(ranks, parallel):
     assert alone[2] < 0.9 * alone[0]
     if ranks.device == "cpu":
         torch.testing.assert_close(losses, torch.tensor(ranks.run(body, "gloo")), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("parallel", [with_ddp_defaults, with_fsdp2, with_tensor_parallelism])
+def test_losses_of_a_compiled_model(ranks, parallel):
+    def body(at):
+        from torch._dynamo.utils import counters
+
+        torch.compiler.reset()
+        how = {"backend": "aot_eager"} if at.device == "cpu" else {"options": {"compile_threads": 1}}  # no C++ to build
+        model, graphs = torch.compile(parallel(new_model(at.device), at), **how), counters["stats"]["unique_graphs"]
+        losses = train(model, at.device, at.rank, at.size, 1 / at.size if parallel is with_tensor_parallelism else 1)
+        assert counters["stats"]["unique_graphs"] > graphs
+        return losses
+
+    losses, alone = torch.tensor(ranks.run(body, size=2)), torch.tensor(train(new_model("cpu"), "cpu"))
+    torch.testing.assert_close(losses.mean(0), alone, rtol=1e-5, atol=0)
 
 
 def test_ddp_raises_when_a_rank_has_left(cpu_ranks):

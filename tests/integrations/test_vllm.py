@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,13 +6,19 @@ from allsum.integrations.vllm import CustomAllreduce
 from tests.integrations.helpers import assert_equal
 
 
-def test_the_constructor_has_the_arguments_of_vllms():
-    assert [(each.name, each.default) for each in inspect.signature(CustomAllreduce).parameters.values()] == [
-        ("group", inspect.Parameter.empty),
-        ("device", inspect.Parameter.empty),
-        ("max_size", 8192 * 1024),
-        ("symm_mem_enabled", False),
-    ]
+def test_it_gathers_and_scatters_within_its_limits(ranks):
+    def body(at):
+        limits = {"max_all_gather_size": 64, "max_reduce_scatter_size": 16 * at.size}
+        ours = CustomAllreduce(
+            dist.group.WORLD, at.device, **limits, symm_mem_enabled=False, register_graph_buffers=True
+        )
+        assert_equal(ours.custom_all_gather(at.own(2, 8)), at.everyones(2, 8).flatten(0, 1))
+        assert_equal(ours.custom_reduce_scatter(at.own(at.size, 4)), at.everyones(at.size, 4).sum(0)[at.rank, None])
+        declined = at.own(at.size, 5), at.own(at.size + 1)
+        assert [ours.custom_all_gather(at.own(17)), *map(ours.custom_reduce_scatter, declined)] == [None] * 3
+        ours.close()
+
+    ranks.run(body, "gloo")
 
 
 def test_it_sums_what_it_accepts_and_declines_the_rest(ranks):

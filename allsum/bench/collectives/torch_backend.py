@@ -1,6 +1,6 @@
 """`allsum bench torch`: time `dist.all_reduce` on the backend "allsum".
 
-On the CPU it is timed beside Gloo. On a GPU, its host time is timed beside that of `comm.all_reduce`.
+On the CPU it is timed beside Gloo. On a GPU, its host time stands beside NCCL's, and that of two ops beside PyTorch's.
 """
 
 import importlib
@@ -26,7 +26,7 @@ _COLUMNS = {
     "call": Column("call", 34),
     "size_bytes": Column("bytes", 10),
     "time_us": Column("µs", 9, ".1f"),
-    "peer": Column("peer", 15),
+    "peer": Column("peer", 23),
     "peer_us": Column("peer µs", 9, ".1f"),
     "speedup": Column("peer / call", 11, ".2f"),
 }
@@ -40,7 +40,7 @@ def command(
     json_path: JsonOption = None,
     csv_path: CsvOption = None,
 ) -> int:
-    """Time torch.distributed's all-reduce on allsum's backend: beside Gloo on the CPU, and its host time on a GPU."""
+    """Time allsum's PyTorch backend beside Gloo on the CPU. On a GPU, time the host's part of it and of two ops."""
     report = Report("torch", *((json_path, csv_path) if is_reporter() else ()))
     device = options.resolve_device(device)
     size = options.resolve_ranks(ranks or (None if launcher_ranks() else 2), device)
@@ -48,8 +48,8 @@ def command(
     [(report.machine, report.rows)] = run_jobs([Job(_time_backend, (counts, rounds), size, device)])
     columns = list(_COLUMNS.values())
     with options.reporting():
-        what = "Time of" if device == "cpu" else "Host time to enqueue"
-        print(f"{what} a float32 sum in place, on {size} processes; {report.machine.get('gpu', report.machine['cpu'])}")
+        what = "Time of a float32 sum in place" if device == "cpu" else "Host time to enqueue a small call"
+        print(f"{what}, on {size} processes; {report.machine.get('gpu', report.machine['cpu'])}")
         print(table_header(columns))
         for row in report.rows:
             print(table_row(columns, [row[key] for key in _COLUMNS]))
@@ -71,7 +71,7 @@ def _time_backend(bench_ranks: BenchRanks, counts: Sequence[int], rounds: int) -
             gloo = torch.distributed.new_group(backend="gloo")
             rows = [row for count in counts for row in _beside_gloo(torch, gloo, count, rounds)]
         else:
-            rows = _beside_the_communicator(torch, bench_ranks, rounds)
+            rows = _beside_nccl(torch, bench_ranks, rounds) + _ops(torch, bench_ranks, rounds)
     yield describe_machine(bench_ranks.gpu) | {"torch": str(torch.__version__)}, rows
 
 
@@ -86,21 +86,61 @@ def _beside_gloo(torch: Any, gloo: Any, count: int, rounds: int) -> list[Row]:
     return _take_turns(contenders, x.nbytes, calls, rounds, lambda: (x.uniform_(), distributed.barrier()))
 
 
-def _beside_the_communicator(torch: Any, bench_ranks: BenchRanks, rounds: int) -> list[Row]:
-    distributed, comm = torch.distributed, bench_ranks.comm
-    x = torch.empty(_ENQUEUED_BYTES // 4, device=comm.device)
-    contenders = {
-        "comm.all_reduce": lambda: comm.all_reduce(x, out=x),
-        "dist.all_reduce": lambda: distributed.all_reduce(x),
-        "dist.all_reduce, async_op and wait": lambda: distributed.all_reduce(x, async_op=True).wait(),
+def _beside_nccl(torch: Any, bench_ranks: BenchRanks, rounds: int) -> list[Row]:
+    """NCCL refuses ranks that share a GPU. So each has a group of its own, in which an average still takes a kernel."""
+    distributed, average = torch.distributed, torch.distributed.ReduceOp.AVG
+    x = torch.empty(_ENQUEUED_BYTES // 4, device=bench_ranks.comm.device)
+    alone = [distributed.new_group([rank], backend="nccl") for rank in range(bench_ranks.size)][bench_ranks.rank]
+    world = distributed.group.WORLD
+    blocking = {"dist.all_reduce": lambda: distributed.all_reduce(x, group=world)}
+    awaited = {
+        "dist.all_reduce, async_op and wait": lambda: distributed.all_reduce(x, group=world, async_op=True).wait()
     }
-    _require_sums(distributed, contenders, x)
+    _require_sums(distributed, blocking | awaited, x)
 
     def settle() -> None:
-        comm.synchronize()
+        torch.cuda.synchronize()
         distributed.barrier()
 
-    return _take_turns(contenders, x.nbytes, _MOST_CALLS, rounds, settle)
+    contests = [
+        {"NCCL": lambda: distributed.all_reduce(x, average, alone)} | blocking,
+        {"NCCL, async_op and wait": lambda: distributed.all_reduce(x, average, alone, True).wait()} | awaited,
+    ]
+    return [row for contenders in contests for row in _take_turns(contenders, x.nbytes, _MOST_CALLS, rounds, settle)]
+
+
+def _ops(torch: Any, bench_ranks: BenchRanks, rounds: int) -> list[Row]:
+    functional, rows = torch.nn.functional, []
+    rms_norm = importlib.import_module("allsum.integrations.torch").rms_norm
+    flash_attn_func = importlib.import_module("allsum.integrations.flash_attn").flash_attn_func
+
+    def contests(needs_gradient: bool) -> list[dict[str, Callable[[], Any]]]:
+        options = {"device": bench_ranks.comm.device, "dtype": torch.bfloat16, "requires_grad": needs_gradient}
+        x, weight, label = (
+            torch.randn(1, 128, 4, 128, **options),
+            torch.randn(128, **options),
+            ", with autograd" * needs_gradient,
+        )
+        heads_first, shape = x.transpose(1, 2), (128,)
+        return [
+            {
+                "SDPA": lambda: functional.scaled_dot_product_attention(
+                    heads_first, heads_first, heads_first, is_causal=True
+                ),
+                f"flash_attn_func{label}": lambda: flash_attn_func(x, x, x, causal=True),
+            },
+            {
+                "F.rms_norm": lambda: functional.rms_norm(x, shape, weight, 1e-6),
+                f"rms_norm{label}": lambda: rms_norm(x, weight, 1e-6),
+            },
+        ]
+
+    for contenders in contests(False) + contests(True):
+        (peer, theirs), (name, ours) = ((name, call()) for name, call in contenders.items())
+        if not torch.allclose(ours, theirs.transpose(1, 2) if peer == "SDPA" else theirs, rtol=0.02, atol=0.02):
+            raise AllsumError(f"{name} does not give the result of {peer}")
+        rows += _take_turns(contenders, ours.nbytes, _MOST_CALLS, rounds, torch.cuda.synchronize)
+    return rows
 
 
 def _require_sums(distributed: Any, contenders: Mapping[str, Call], x: Any) -> None:

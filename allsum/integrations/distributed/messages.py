@@ -5,11 +5,9 @@ is an envelope and then the data. One that no receive matches yet is held, so th
 """
 
 import contextlib
-import copy
 import math
 import threading
 import time
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -22,7 +20,7 @@ from allsum.errors import AllsumError, RankError
 from allsum.integrations.distributed.bootstrap import Bootstrap
 from allsum.integrations.distributed.failures import BackgroundThread, Failures
 from allsum.integrations.distributed.queues import Worker
-from allsum.integrations.distributed.waits import POLL_SECONDS, placed
+from allsum.integrations.distributed.waits import POLL_SECONDS
 from allsum.integrations.distributed.work import HostWork
 
 _SENDER, _RECEIVER = 0, 1
@@ -43,19 +41,18 @@ class Message(HostWork):
     """A send or a receive. Its time limit starts with `wait`, since a receive may be posted long before its send."""
 
     def __init__(self, post: "Post", verb: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
-        super().__init__([tensor], post.failures, post.waits, peer)
-        self._verb = verb
+        super().__init__(post.failures, post.waits, peer)
+        self._verb, self.tensor = verb, tensor
         self.peer, self.envelope, self._post = peer, _Envelope(tag, tensor.numel(), tensor.dtype), post
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, seconds: float | None) -> None:
         if not self.ends_within(POLL_SECONDS):
             try:
-                self._await(timeout.total_seconds() if timeout else self._post.bootstrap.timeout_seconds)
+                self._await(seconds or self._post.bootstrap.timeout_seconds)
             except RankError as error:
                 self._post.close(error)
                 raise
-        self.result()
-        return True
+        super().wait(None)
 
     def _await(self, seconds: float) -> None:
         peers = set(self._post.others if self.peer is None else [self.peer])
@@ -69,16 +66,6 @@ class Message(HostWork):
             super().fail(error)
         else:  # this rank gave it up, and knows why
             self.give_up(error)
-
-    def give_up(self, error: BaseException) -> None:
-        """End with an error that only a caller who awaits this message hears of."""
-        own = copy.copy(error) if isinstance(error, RankError) else error  # other messages may end with it too
-        self.outcome.set_exception(placed(own, self.site))
-
-    def _source_rank(self) -> int | None:
-        return self.peer
-
-    source_rank = _source_rank
 
     def accepts(self, source: int, envelope: _Envelope) -> bool:
         return self.peer in (None, source) and self.envelope.tag == envelope.tag
@@ -136,7 +123,7 @@ class Post:
             if sender.jobs.unfinished_tasks:
                 last = Message(self, "send to", torch.empty(0), peer, 0)
                 sender.submit(lambda: None, last)
-                last.wait()
+                last.wait(None)
                 sender.jobs.join()
 
     def close(self, reason: AllsumError, *, orderly: bool = False) -> None:
@@ -218,7 +205,7 @@ class Post:
         with self.waits.blaming():
             try:
                 link.broadcast_object(message.envelope, root=_SENDER)
-                link.send(message.tensors[0], _RECEIVER)
+                link.send(message.tensor, _RECEIVER)
             except Exception as error:
                 link.abort(error)  # or the next message's data would pass for this one's
                 raise
@@ -247,9 +234,7 @@ class Post:
                 with self._changed:
                     message = self._claim(source, envelope)
                 fits = message is not None and message.envelope == envelope
-                target = (
-                    message.tensors[0] if message and fits else torch.empty(envelope.elements, dtype=envelope.dtype)
-                )
+                target = message.tensor if message and fits else torch.empty(envelope.elements, dtype=envelope.dtype)
                 link.recv(target, _SENDER)
         except Exception as error:
             link.abort(error)
@@ -284,7 +269,7 @@ class Post:
             return message.fail(error)
         if data is not None:
             with torch.inference_mode():
-                message.tensors[0].copy_(data.view(message.tensors[0].shape))
+                message.tensor.copy_(data.view(message.tensor.shape))
         message.outcome.set_result(None)
 
     def _fail_hopeless(self) -> None:

@@ -1,26 +1,30 @@
-"""Where a group's collectives run, in the order of the calls: a thread for host tensors, a stream for a GPU's.
+"""Where a group's collectives run, in the order of the calls.
 
-A blocking call runs in the caller's own thread and stream, so only `async_op` pays for the detour.
+A call runs in the caller's own thread and on the current stream, so only `async_op` pays for a detour: through a thread
+for host tensors, and through the side stream of csrc/work.hpp for a GPU's.
 
 A call that fails in the background, or after a part of it was made, ends its queue on every rank. Otherwise this
 rank's next call would pair with the one that its peers are still in.
 """
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
 
 from allsum.collectives.communicator import Communicator
-from allsum.integrations.distributed import tensors
+from allsum.errors import AllsumError, RankError
+from allsum.integrations.distributed.bootstrap import Bootstrap
+from allsum.integrations.distributed.calls import Call
 from allsum.integrations.distributed.failures import BackgroundThread, Failures, in_background, refusal_after
 from allsum.integrations.distributed.waits import Waits
-from allsum.integrations.distributed.work import GpuWork, HostWork
+from allsum.integrations.distributed.work import HostWork
 
-Call = Callable[[Communicator], object]
-Tensors = Sequence[torch.Tensor]
+_POLL_SECONDS = 0.0002
 
 
 class Worker:
@@ -54,7 +58,7 @@ class Worker:
 
 def _settle(job: Callable[[], object], work: HostWork) -> None:
     try:
-        with torch.inference_mode():
+        with torch.inference_mode():  # which may write any tensor, as on the caller's thread
             job()
     except Exception as error:
         work.fail(error)
@@ -62,10 +66,38 @@ def _settle(job: Callable[[], object], work: HostWork) -> None:
         work.outcome.set_result(None)
 
 
+def found_by(check: Callable[[], object]) -> BaseException | None:
+    """What is known so far of work on a GPU. A kernel that fails also ends, so its event does not tell."""
+    try:
+        check()
+    except AllsumError as error:
+        return error if isinstance(error, RankError) else None  # or else the group has been destroyed since
+    return None
+
+
+def wait_for_gpu(
+    waits: Waits, has_ended: Callable[[], bool], seconds: float, exception: Callable[[], BaseException | None]
+) -> None:
+    def ends_soon(most_seconds: float) -> bool:
+        if not has_ended():
+            time.sleep(min(most_seconds, _POLL_SECONDS))
+        return has_ended()
+
+    waits.limit(ends_soon, seconds)
+    if error := exception():
+        raise error
+
+
 class Queue:
-    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
-        self._comm, self._failures, self._waits = comm, failures, waits
+    def __init__(self, comm: Communicator, failures: Failures, bootstrap: Bootstrap) -> None:
+        self._comm, self._failures, self._bootstrap = comm, failures, bootstrap
+        self._worker = Worker(f"allsum-collectives-{comm.device}")
         self._error: BaseException | None = None  # what ended it
+        self.check, self.stats = comm.check, comm.stats
+
+    def finish(self) -> None:
+        """Wait for the calls so far."""
+        self._worker.stop()
 
     def ready(self) -> Communicator:
         """The communicator, for a call that must follow all earlier ones. It orders those on a GPU by itself."""
@@ -73,12 +105,11 @@ class Queue:
             self._refuse(self._error)
         return self._comm
 
-    def run(self, calls: Sequence[Call]) -> None:
-        """Make the calls that one of PyTorch's stands for."""
+    def run(self, calls: Sequence[Call], seconds: float | None) -> None:
+        """Make the calls that one of PyTorch's stands for. `seconds` is its own timeout."""
         comm, begun = self.ready(), False
         try:
-            # This mode may write any tensor, whether it needs a gradient or was itself made for inference.
-            with torch.inference_mode():
+            with self._within(seconds) if seconds else contextlib.nullcontext():
                 for call in calls:
                     call(comm)
                     begun = True
@@ -87,19 +118,23 @@ class Queue:
                 self._end(error)
             raise
 
-    def all_reduce(self, x: torch.Tensor, op: str) -> bool:
-        """Blocking. This is the call whose host time shows, so it goes straight through. False leaves `x` to `run`."""
-        special = x.layout is not torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj()
-        if special or x.requires_grad or not x.data_ptr() or not x.numel():  # a ZeroTensor has no memory
-            return False
+    def all_reduce(self, x: torch.Tensor, op: str) -> None:
+        """`run`, for the call whose host time shows."""
         comm = self.ready()
         try:
-            comm.all_reduce(x := tensors.squeezed(x) if 1 in x.shape else x, op, out=x)
+            comm.all_reduce(x, op, out=x)
         except BaseException as error:
             if in_background():
                 self._end(error)
             raise
-        return True
+
+    @contextlib.contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        self._comm.set_timeout(seconds)
+        try:
+            yield
+        finally:
+            self._comm.set_timeout(self._bootstrap.timeout_seconds)
 
     def _end(self, error: BaseException) -> None:
         self._error = error
@@ -120,11 +155,6 @@ class HostQueue(Queue):
     Those calls run at once. So on every rank they directly follow the call that led to them, whatever else is queued.
     """
 
-    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
-        super().__init__(comm, failures, waits)
-        self._worker = Worker("allsum-collectives")
-        self.stop = self._worker.stop
-
     def ready(self) -> Communicator:
         if self._worker.jobs.unfinished_tasks and not self._worker.is_current():
             self._worker.jobs.join()
@@ -132,27 +162,41 @@ class HostQueue(Queue):
             self._refuse(self._error)
         return self._comm
 
-    def submit(self, calls: Sequence[Call], results: Tensors, inputs: Tensors) -> HostWork:
-        work = HostWork(results, self._failures, self._waits, self)
-        (_settle if self._worker.is_current() else self._worker.submit)(lambda: self.run(calls), work)
+    def submit(self, calls: Sequence[Call], seconds: float | None) -> HostWork:
+        work = HostWork(self._failures, self._bootstrap.waits, self)
+        (_settle if self._worker.is_current() else self._worker.submit)(lambda: self.run(calls, seconds), work)
         return work
 
 
 class GpuQueue(Queue):
-    def __init__(self, comm: Communicator, failures: Failures, waits: Waits) -> None:
-        super().__init__(comm, failures, waits)
-        # With priority, its few blocks need not queue behind the whole grid of a kernel that it should overlap.
-        self.stream = torch.cuda.Stream(comm.device, priority=-1)
-        self._called = torch.cuda.Event()
+    """The `Work` of a call on the side stream asks `wait` and `exception`."""
 
-    def submit(self, calls: Sequence[Call], results: Tensors, inputs: Tensors) -> GpuWork:
-        self._called.record(torch.cuda.current_stream(self.stream.device_index))
-        self._called.wait(self.stream)
-        with self.stream:
-            self.run(calls)
-        for tensor in (*results, *inputs):
-            if not tensor.is_sparse:
-                tensor.record_stream(self.stream)
-        work = GpuWork(results, self._waits)
-        work.mark(self.stream, self._comm.check)
-        return work
+    def finish(self) -> None:
+        super().finish()
+        if not self._bootstrap.communicators[self._comm].seen:
+            self._comm.synchronize()
+
+    def wait(self, has_ended: Callable[[], bool], seconds: float) -> None:
+        wait_for_gpu(self._bootstrap.waits, has_ended, seconds, self.exception)
+
+    def exception(self) -> BaseException | None:
+        return found_by(self.check)
+
+    @contextlib.contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        """Kernels read the deadline as they run. So a thread changes it when the stream comes to these, and back."""
+        stream = torch.cuda.current_stream(self._comm.device)
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError("a call in a CUDA graph has a timeout of its own; set the group's instead")
+        started, ended, within = torch.cuda.Event(blocking=True), torch.cuda.Event(blocking=True), super()._within
+
+        def follow() -> None:
+            started.synchronize()
+            with within(seconds):
+                ended.synchronize()
+                self._bootstrap.communicators[self._comm].diagnose_kernels()  # while the error would name this limit
+
+        started.record(stream)
+        yield
+        ended.record(stream)
+        self._worker.submit(follow, HostWork(self._failures, self._bootstrap.waits, self))

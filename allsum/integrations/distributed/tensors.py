@@ -29,9 +29,7 @@ OP_NAMES = {
 
 
 def plain(tensor: Tensor, *, sparse: bool = False) -> Tensor:
-    """Unwrap the result of a functional collective. Refuse what else is not dense, before a copy of it hides that."""
-    if hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()
+    """Refuse what is not dense, before a copy of it hides that."""
     if not (sparse and tensor.is_sparse):
         require_plain_tensor(tensor, "tensor")
     return tensor
@@ -50,17 +48,13 @@ def require_writable(tensor: Tensor, name: str) -> None:
 
 
 class Op(NamedTuple):
-    """A copy of a `ReduceOp`, which may be gone by the time that a thread runs the call."""
-
     name: str
     factor: Any = None  # of PREMUL_SUM
 
     @classmethod
-    def of(cls, opts: Any) -> "Op":
-        op = opts.reduceOp
-        if name := OP_NAMES.get(op.op.value):
-            return cls(name)
-        _, factor = op.__getstate__()  # PyTorch 2.11 has no other way to it
+    def of(cls, code: int, factor: Any) -> "Op":
+        if factor is None:
+            return cls(OP_NAMES[code])
         return cls("sum", factor.reshape(()) if isinstance(factor, Tensor) else factor)
 
     def arguments(self, x: Tensor) -> tuple[Tensor, str]:

@@ -1,132 +1,192 @@
-"""Point-to-point calls on GPU tensors, with the rules of NCCL: in order for each pair of ranks, and no tags.
+"""Point-to-point calls on GPU tensors, with the rules of NCCL: in order for each pair of ranks, and no tags."""
 
-PyTorch does not tell a Python backend where a `batch_isend_irecv` ends. Launched one by one, two ranks' sends would
-each wait for a receive that is queued behind them. So transfers gather until one is awaited or a collective is called,
-and then start together: one kernel for each peer, on a communicator and a stream of that pair's own. They follow the
-work that was on the stream when they were called, so they still overlap what was enqueued since.
-"""
-
+import concurrent.futures
 import itertools
-import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from allsum.collectives.algorithms.exchange import MOST_TRANSFERS
-from allsum.collectives.communicator import Communicator
+from allsum.errors import AllsumError, MismatchError
 from allsum.integrations.distributed.bootstrap import Bootstrap
-from allsum.integrations.distributed.failures import refusal_after
-from allsum.integrations.distributed.waits import Waits
-from allsum.integrations.distributed.work import GpuWork
+from allsum.integrations.distributed.failures import Failures, describe
+from allsum.integrations.distributed.links import Link
+from allsum.integrations.distributed.queues import found_by, wait_for_gpu
+from allsum.integrations.distributed.work import Callback, HostWork
 
 
-class _Link(NamedTuple):
-    members: list[int]
-    comm: Communicator
-    stream: Any
-    waits: Waits
+class Transfer(HostWork):
+    """Its `outcome` is that of its launch. As with NCCL, `wait` then holds up the host only if given `seconds`."""
 
-    def check(self) -> None:
-        with self.waits.blaming():
-            self.comm.check()
+    def __init__(self, owner: "Transfers", link: Link, tensor: torch.Tensor, sending: bool) -> None:
+        self.direction = link.outgoing if sending else link.incoming
+        super().__init__(owner.failures, owner.bootstrap.waits, self.direction)
+        self._owner, self.link, self.peer, self.sending = owner, link, link.peer, sending
+        self.tensor: Any = tensor.detach()  # until the launch
+        self.ready = torch.cuda.current_stream(tensor.device).record_event()
+        self.serial = 0
+        self.ended: Any = None
+
+    def wait(self, seconds: float | None) -> None:
+        self._await_launch(seconds)
+        self.ended.wait(torch.cuda.current_stream(self.link.gpu))
+        if seconds:
+            wait_for_gpu(self._waits, self.ended.query, seconds, self.exception)
+
+    def is_completed(self) -> bool:
+        self._owner.launch_if_gathered(self)
+        return self.outcome.done() and (self.ended is None or self.ended.query())
+
+    def exception(self) -> BaseException | None:
+        return super().exception() or found_by(self.direction.check)
+
+    def when_done(self, callback: Callback, for_future: bool) -> None:
+        try:
+            self._await_launch(None)
+        except Exception as error:
+            return callback(describe(error))
+        with torch.cuda.stream(self.direction.stream):
+            callback(None)
+
+    def fail(self, error: BaseException) -> None:
+        if self.sending or isinstance(error, MismatchError) or not isinstance(error, AllsumError):
+            super().fail(error)
+        else:
+            self.give_up(error)
+
+    def _await_launch(self, seconds: float | None) -> None:
+        self._owner.launch_if_gathered(self)
+        if seconds:
+            self._waits.limit(self.ends_within, seconds)
+        if self.outcome.exception():
+            super().wait(None)
+        self.direction.note_awaited(self.serial, self.ended)
 
 
-class _Transfer(NamedTuple):
-    links: "Links"
-    peer: int
-    sending: bool
-    tensor: torch.Tensor
-    ready: Any  # an event
-    work: GpuWork
-
-
-# Of all groups, since what one group waits for may depend on a send in another.
-waiting: list[_Transfer] = []
-_launching = threading.RLock()
-
-
-class Links:
+class Transfers:
     """One group's."""
 
-    def __init__(self, bootstrap: Bootstrap) -> None:
-        self._bootstrap = bootstrap
-        self._links: dict[int, _Link] = {}
-        self._ended: dict[int, BaseException] = {}
+    def __init__(self, bootstrap: Bootstrap, failures: Failures) -> None:
+        self.bootstrap, self.failures = bootstrap, failures
+        self._links: dict[int, Link] = {}
+        self._gathered: list[Transfer] = []  # those of a batch, and those to itself that have no match yet
 
-    def transfer(self, tensor: torch.Tensor, peer: int, sending: bool) -> GpuWork:
-        if cause := self._ended.get(peer):
-            raise refusal_after(
-                cause, f"this group's GPU transfers with rank {self._bootstrap.world_ranks[peer]}"
-            ) from cause
-        work = GpuWork([tensor], self._bootstrap.waits, launch_waiting)
-        ready = torch.cuda.current_stream(tensor.device).record_event()
-        with _launching:
-            waiting.append(_Transfer(self, peer, sending, tensor.detach(), ready, work))
-            if len(waiting) == MOST_TRANSFERS:
-                launch_waiting()
-        return work
+    def start(self, tensor: torch.Tensor, peer: int, sending: bool, in_batch: bool) -> Transfer:
+        if peer not in self._links:
+            self._links[peer] = Link(self.bootstrap, peer, tensor.device.index)
+        if tensor.device.index != (link := self._links[peer]).gpu:
+            raise ValueError(f"tensor is on {tensor.device}; expected cuda:{link.gpu}, as in the earlier transfers")
+        transfer = Transfer(self, link, tensor, sending)
+        transfer.direction.refuse_if_ended()
+        if in_batch or peer == self.bootstrap.rank:
+            self._gathered.append(transfer)
+            if not in_batch and 2 * sum(each.sending for each in self._gathered) == len(self._gathered):
+                self.launch_gathered()
+        elif link.is_open:
+            self._launch([transfer])
+        else:
+            _launch_in_background([transfer], None)
+        return transfer
+
+    def launch_if_gathered(self, transfer: Transfer) -> None:
+        if transfer in self._gathered:
+            self.launch_gathered()
+
+    def launch_gathered(self) -> None:
+        transfers, self._gathered = self._gathered, []
+        self._launch(transfers)
+
+    def drop_gathered(self, error: BaseException) -> None:
+        transfers, self._gathered = self._gathered, []
+        _drop(transfers, error)
 
     def check(self) -> None:
         """Raise what finished transfers have found. The others may rightly be waiting for a later call."""
+        for link in list(self._links.values()):
+            for direction in link.directions:
+                direction.check()
+
+    def finish(self, reason: AllsumError) -> None:
+        """Wait for every send, and for the receives that a caller has waited for. Give up the others."""
+        self.launch_gathered()
         for link in self._links.values():
-            link.check()
+            link.outgoing.worker.stop()
+            for event in (link.outgoing.latest, link.incoming.awaited):
+                if event is not None:
+                    event.synchronize()
+        for link in self._links.values():
+            link.incoming.give_up_unawaited(reason)
+            link.incoming.worker.stop()
 
-    def end(self, peer: int, cause: BaseException) -> None:
-        """Transfers with `peer` were dropped, so later ones would pair with the wrong ones of the peer."""
-        self._ended[peer] = cause
-        if peer in self._links:
-            self._links[peer].comm.abort(cause)
+    def abort(self, reason: AllsumError) -> None:
+        self.drop_gathered(reason)
+        for link in self._links.values():
+            link.end(self.bootstrap.job.cause or reason)
 
-    def discard_waiting(self) -> None:
-        with _launching:
-            waiting[:] = [transfer for transfer in waiting if transfer.links is not self]
-
-    def pair(self, peer: int) -> tuple[str, list[int]]:
-        """The same on both ranks. Taking pairs in this order everywhere rules out a cycle of waits."""
-        return self._bootstrap.name, sorted({self._bootstrap.rank, peer})
-
-    def link(self, peer: int, gpu: int) -> _Link:
-        if peer not in self._links:
-            _, members = self.pair(peer)
-            comm = self._bootstrap.join("GPU transfers", members, gpu)
-            self._links[peer] = _Link(members, comm, torch.cuda.Stream(gpu, priority=-1), self._bootstrap.waits)
-        return self._links[peer]
-
-
-def _pair_of(transfer: _Transfer) -> tuple[str, list[int]]:
-    return transfer.links.pair(transfer.peer)
-
-
-def launch_waiting() -> None:
-    with _launching:
-        batches = [list(batch) for _, batch in itertools.groupby(sorted(waiting, key=_pair_of), _pair_of)]
-        waiting.clear()
-        launched = 0
+    @staticmethod
+    def _launch(transfers: Sequence[Transfer]) -> None:
+        """Every rank takes the links and directions in the same order. So no cycle of waits can form, even where the
+        GPU runs the streams one after another."""
+        now, later = [], []
         try:
             # Opening a link or loading a kernel waits for every running kernel, so all of that precedes any launch.
-            for batch, (link, exchange) in [(batch, _prepare(batch)) for batch in batches]:
-                _launch(batch, link, exchange)
-                launched += 1
+            for link in sorted({each.link for each in transfers if not each.link.is_open}, key=lambda each: each.peer):
+                link.open()
+            in_order = sorted(transfers, key=lambda each: each.direction.ends)
+            for direction, own in itertools.groupby(in_order, lambda each: each.direction):
+                while some := list(itertools.islice(own, MOST_TRANSFERS)):
+                    if some[0].link.launches_wait and not torch.cuda.is_current_stream_capturing():
+                        later.append(some)
+                    else:
+                        direction.worker.jobs.join()
+                        now.append((some, _prepare(some)))
+            for some, launch in now:
+                launch()
+                for transfer in some:
+                    transfer.outcome.set_result(None)
         except BaseException as error:
-            for first, *_ in batches[launched:]:
-                first.links.end(first.peer, error)
+            _drop([each for each in transfers if not each.outcome.done()], error)
             raise
+        for before, some in zip([None, *later], later, strict=False):
+            _launch_in_background(some, before and before[0])
 
 
-def _launch(batch: list[_Transfer], link: _Link, exchange: Any) -> None:
-    for transfer in batch:
-        link.stream.wait_event(transfer.ready)
-        transfer.tensor.record_stream(link.stream)
-    with link.waits.blaming():
-        exchange(stream=link.stream)
-    for transfer in batch:
-        transfer.work.mark(link.stream, link.check)
+def _prepare(transfers: Sequence[Transfer]) -> Callable[[], None]:
+    """Returns what launches these, which go in one direction."""
+    direction = transfers[0].direction
+    exchange = direction.prepare(*([x.tensor for x in transfers if x.sending is kind] for kind in (True, False)))
+
+    def launch() -> None:
+        for transfer in transfers:
+            direction.stream.wait_event(transfer.ready)
+        serial, ended = exchange()
+        for transfer in transfers:
+            transfer.tensor, transfer.serial, transfer.ended = None, serial, ended
+
+    return launch
 
 
-def _prepare(batch: list[_Transfer]) -> tuple[_Link, Any]:
-    first = batch[0]
-    link = first.links.link(first.peer, first.tensor.device.index)
-    peer = link.members.index(first.peer)
-    sends, recvs = ([(each.tensor, peer) for each in batch if each.sending is sending] for sending in (True, False))
-    with link.waits.blaming():
-        return link, link.comm.plan("exchange", sends, recvs)
+def _launch_in_background(transfers: Sequence[Transfer], after: Any) -> None:
+    first, *others = transfers
+
+    def launch() -> None:
+        try:
+            if after:
+                concurrent.futures.wait([after.outcome])
+            first.link.open()
+            _prepare(transfers)()
+        except BaseException as error:
+            _drop(others, error)
+            first.direction.end(error)
+            raise
+        for transfer in others:
+            transfer.outcome.set_result(None)
+
+    first.direction.worker.submit(launch, first)
+
+
+def _drop(transfers: Sequence[Transfer], error: BaseException) -> None:
+    for transfer in transfers:
+        transfer.direction.end(error)
+        transfer.give_up(error)
