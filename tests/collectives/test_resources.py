@@ -1,14 +1,18 @@
+import contextlib
 import gc
 import os
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import allsum
 from allsum.collectives.algorithms.device.workspace import MOST_CPU_RANKS, MOST_GPU_RANKS, Geometry
 from allsum.collectives.algorithms.tuning import block_budget
 from allsum.collectives.memory import gpu as gpu_memory
+from allsum.collectives.memory import gpu_mapping
 from tests.collectives.helpers import for_shared_arrays, get, put
 from tests.collectives.machines import BRIDGED_PAIRS, NVSWITCH, TWO_SOCKETS, with_any_ranks, without_peer_access
 
@@ -83,3 +87,17 @@ def test_no_workspace_exceeds_64_mib():
         geometries += [each.geometry(each.block_budget) for each in with_any_ranks(machine)]
     assert max(geometry.nbytes for geometry in geometries) <= 64 << 20
     assert min(min(each.packet_bytes, each.stage_bytes, each.chunk_bytes) for each in geometries) > 0
+
+
+def test_gpu_memory_that_is_dropped_under_the_watchdogs_lock_goes_with_the_next_release(monkeypatch):
+    calls, gpu = [], SimpleNamespace(current=contextlib.nullcontext)
+    monkeypatch.setattr(gpu_mapping, "call", lambda *call: calls.append(call))
+    first, second = (gpu_mapping.GpuMapping(gpu, address, 8, ("cuMemAddressFree", address)) for address in (8, 16))
+    first.undo.insert(0, ("cuMemUnmap", 8))
+    with allsum.init(device="cpu") as comm:
+        with comm._state.job.lock:
+            del first
+        assert not calls
+        del second
+    wait = ("cuCtxSynchronize",)
+    assert calls == [wait, ("cuMemAddressFree", 16), wait, ("cuMemUnmap", 8), ("cuMemAddressFree", 8)]
