@@ -17,6 +17,11 @@ template <class T, class Op> struct Compressed : Algorithm {
   using Tile = typename Runs::Tile;
   using Wide = typename Runs::Wide;
   static constexpr int kLanes = Runs::kLanes;
+#if __CUDA_ARCH__ >= 1000
+  static constexpr int kLoadsOfSum = kLoadsInFlight / 2;  // more would spill
+#else
+  static constexpr int kLoadsOfSum = kLoadsInFlight;
+#endif
 
   // Pass each run of a tile below `bytes` from `load(run)` to `use(run, loaded)`, with `Depth` loads under way.
   template <int Depth, class Load, class Use> static DEVICE void for_runs(Tile tile, uint32 bytes, Load load, Use use) {
@@ -67,7 +72,7 @@ template <class T, class Op> struct Compressed : Algorithm {
         }
         return codes;
       };
-      for_runs<kLoadsInFlight / kRanks>(tile, own.bytes, load, [&](uint32 run, const auto& codes) {
+      for_runs<kLoadsOfSum / kRanks>(tile, own.bytes, load, [&](uint32 run, const auto& codes) {
         Coded ours = Runs::encode(Runs::load(own, tile.at(run))), operands[kRanks];
         UNROLL for (int sender = 0; sender < kRanks; ++sender) {
           Coded theirs = {codes.at[sender], tile.scale_of(run, scales[sender])};
