@@ -140,3 +140,16 @@ def test_tensors_that_are_not_dense_are_refused_at_once_by_name(cpu_ranks):
         assert_equal(x, at.everyones(4, 4).sum(0))
 
     cpu_ranks.run(body)
+
+
+def test_the_smaller_tensor_may_be_any_part_of_the_larger(ranks):
+    def body(at):
+        for start in (0, 1, 4 * at.rank):
+            whole = at.poisoned(4 * at.size)
+            dist.group.WORLD._allgather_base(whole, whole[start : start + 4].copy_(at.own(4))).wait()
+            assert_equal(whole, at.everyones(4).flatten())
+            whole = at.own(4 * at.size)
+            dist.group.WORLD._reduce_scatter_base(part := whole[start : start + 4], whole).wait()
+            assert_equal(part, at.everyones(4 * at.size).sum(0).chunk(at.size)[at.rank])
+
+    ranks.run(body)

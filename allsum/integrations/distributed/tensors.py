@@ -75,6 +75,12 @@ def _fill(output: Tensor, collective: Callable[[Tensor | None], Tensor]) -> None
         output.copy_(collective(None).view(output.shape))
 
 
+def _lies_in_anothers_part(comm: Communicator, part: Tensor, whole: Tensor) -> bool:
+    """Gloo allows that, and Inductor does it when its cache gives one rank the code of another."""
+    offset = part.data_ptr() - whole.data_ptr()
+    return -part.nbytes < offset < whole.nbytes and offset != comm.rank * part.nbytes
+
+
 def _require_distinct(outputs: Sequence[Tensor]) -> None:
     """Refuse now what a copy would refuse only once the peers have made the call."""
     for output in outputs:
@@ -137,7 +143,8 @@ def broadcast(comm: Communicator, x: Tensor, root: int) -> None:
 
 
 def all_gather_single(comm: Communicator, output: Tensor, x: Tensor) -> None:
-    _fill(output, lambda out: comm.all_gather(x.reshape(-1), out=out))
+    source = x.clone() if _lies_in_anothers_part(comm, x, output) else x
+    _fill(output, lambda out: comm.all_gather(source.reshape(-1), out=out))
 
 
 def all_gather(comm: Communicator, outputs: Sequence[Tensor], x: Tensor) -> None:
@@ -145,7 +152,8 @@ def all_gather(comm: Communicator, outputs: Sequence[Tensor], x: Tensor) -> None
 
 
 def reduce_scatter_single(comm: Communicator, output: Tensor, x: Tensor, op: Op) -> None:
-    _fill(output, lambda out: comm.reduce_scatter(*op.arguments(x.reshape(-1)), out=out))
+    source = x.clone() if _lies_in_anothers_part(comm, output, x) else x
+    _fill(output, lambda out: comm.reduce_scatter(*op.arguments(source.reshape(-1)), out=out))
 
 
 def reduce_scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
