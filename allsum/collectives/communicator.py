@@ -64,7 +64,9 @@ class Communicator(ArrayCalls):
         trace(self._state, gpu, membership.closers)
         self._table_for_capture: Callable[[int, int], int] | None = None
         lifetime.opened(membership)
-        weakref.finalize(self, lifetime.close_dropped, membership).atexit = False
+        when_dropped = weakref.finalize(self, lifetime.close_dropped, membership)
+        when_dropped.atexit = False
+        membership.closers.callback(when_dropped.detach)  # Python discards a Ctrl-C that lands in a finalizer
 
     @property
     def rank(self) -> int:

@@ -13,6 +13,7 @@ import multiprocessing.connection
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -80,6 +81,19 @@ class Grid:
             comm.close()
 
 
+def interrupt_in(seconds):
+    """Ctrl-C, and again if Python discards it, as it does inside any finalizer."""
+
+    def again(discarded):
+        if discarded.exc_type is not KeyboardInterrupt:
+            return sys.__unraisablehook__(discarded)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+    sys.unraisablehook = again
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
 def arm(fault, struck_at):
     def strike(action):
         def handler(*arguments):
@@ -91,8 +105,9 @@ def arm(fault, struck_at):
     if fault.kind == "freeze":  # from a thread, so that it can stop a kernel in the middle of its work
         return threading.Timer(fault.seconds, strike(os.kill), (os.getpid(), signal.SIGSTOP)).start()
     struck_at.value = time.monotonic() + fault.seconds
-    handlers = {"interrupt": signal.default_int_handler, "delay": lambda *_: time.sleep(0.6)}
-    signal.signal(signal.SIGALRM, handlers.get(fault.kind, signal.SIG_DFL))
+    if fault.kind == "interrupt":
+        return interrupt_in(fault.seconds)
+    signal.signal(signal.SIGALRM, (lambda *_: time.sleep(0.6)) if fault.kind == "delay" else signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, fault.seconds)
 
 

@@ -10,6 +10,7 @@ import random
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -195,11 +196,11 @@ def test_shrink_survives_a_death_at_any_step(cpu_world, moment):
 def test_ranks_stay_together_after_an_interrupt_at_any_point(cpu_world):
     def check(world):
         comm, x, choose = world.split(0), np.ones(12, "float32"), random.Random(0)
-        previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        previous = signal.getsignal(signal.SIGALRM)
         for _ in range(15):
             comm.all_reduce(x), comm.sendrecv(x, comm.rank, x.copy(), comm.rank), comm.barrier()
             with contextlib.suppress(KeyboardInterrupt, RankLostError):
-                signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-4, 5e-3) * (comm.rank == 2))
+                chaos.interrupt_in(choose.uniform(1e-4, 5e-3) * (comm.rank == 2))
                 while True:
                     assert (comm.all_reduce(x) == 3).all()
                     comm.barrier(), comm.sendrecv(x, (comm.rank + 1) % 3, x.copy(), (comm.rank - 1) % 3)
@@ -209,6 +210,15 @@ def test_ranks_stay_together_after_an_interrupt_at_any_point(cpu_world):
         comm.close()
 
     cpu_world.run(check)
+
+
+def test_a_closed_communicator_leaves_no_finalizer_to_swallow_an_interrupt():
+    def finalizers(comm):
+        return [each for each in list(weakref.finalize._registry) if (each.peek() or [None])[0] is comm]
+
+    with allsum.init(device="cpu") as comm:
+        assert finalizers(comm)
+    assert not finalizers(comm)
 
 
 def test_one_thread_receives_while_another_sends_and_reduces(cpu_world):

@@ -76,6 +76,32 @@ def test_the_mpi_transport_serves_part_of_a_world_and_survives_an_early_finalize
     assert output_lines(result) == ["0 mpi 2.0 mpi 2.0", "1 mpi 1.0 mpi 1.0", "2 mpi 2.0 mpi 2.0"]
 
 
+def test_an_early_finalize_waits_until_the_watchdog_has_left_mpi(mpi):
+    script = write_script("""
+        import threading, time
+        import allsum
+        from allsum.collectives.network.engines.mpi import MpiEngine
+        from mpi4py import MPI
+        comm = allsum.init(transport="mpi")
+        collect, inside = MpiEngine._collect, threading.Event()
+
+        def slow_collect(engine):
+            if engine._usable:
+                inside.set()
+                time.sleep(0.2)
+                inside.clear()
+            return collect(engine)
+
+        # This runs within MPI_Finalize, before the callbacks that were set earlier.
+        key = MPI.Comm.Create_keyval(delete_fn=lambda *_: print("inside" if inside.is_set() else "left"))
+        MPI.COMM_SELF.Set_attr(key, None)
+        MpiEngine._collect = slow_collect
+        inside.wait()
+        MPI.Finalize()
+    """)
+    assert output_lines(allsum_run("--mpi", "-n", 2, script)) == ["left", "left"]
+
+
 def test_two_jobs_at_once_never_meet(start):
     script = write_script("""
         import allsum

@@ -72,6 +72,22 @@ def engine_of(mpi_comm: Any, state: State) -> "MpiEngine":
     return engine
 
 
+def _before_finalize(function: Callable[..., None]) -> None:
+    """A script may finalize MPI with a communicator open, and no other thread may be inside MPI by then.
+
+    MPI's own hook, an attribute of COMM_SELF, serves every caller, but MPICH has switched its locks off when it runs.
+    """
+    mpi = import_mpi()
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=function), None)
+
+    @functools.wraps(inner := mpi.Finalize)
+    def finalize() -> None:
+        function()
+        inner()
+
+    mpi.Finalize = finalize
+
+
 class _Requests:
     def __init__(self, engine: "MpiEngine", peers: list[int]) -> None:
         self._engine, self._peers = engine, peers
@@ -120,9 +136,8 @@ class MpiEngine(Engine):
         self.unfinished: set[_Requests] = set()  # keeps the buffers of failed calls, which MPI may still use
         self._posted: list[Any] = []
         atexit.register(self._abort_if_stuck)
-        # MPI_Finalize deletes the attributes of COMM_SELF first. A script may call it with a communicator open.
         self._usable = True
-        self.mpi.COMM_SELF.Set_attr(self.mpi.Comm.Create_keyval(delete_fn=self._retire), None)
+        _before_finalize(self._retire)
 
     def start(self, sends: Sequence[EngineTransfer], recvs: Sequence[EngineTransfer]) -> _Requests:
         if not self._usable:
