@@ -21,7 +21,9 @@ COMPILED := pyproject.toml setup.py $(wildcard allsum/*/csrc/*) allsum/collectiv
 run: $(VENV)/.installed
 	$(VENV)/bin/allsum bench --ranks 2
 
+# The tests start thousands of processes. Where Python may not write bytecode, each would compile the package again.
 test: $(VENV)/.installed-for-tests
+	$(VENV)/bin/python -m compileall -q allsum tests
 ifeq ($(EXTRA),)
 	$(PYTEST) $(ARGS)
 else

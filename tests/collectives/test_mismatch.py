@@ -81,6 +81,7 @@ def outcomes(world, call, ranks=3):
 
 def test_a_barrier_against_an_all_reduce(world):
     def call(comm):
+        comm.set_timeout(1e6)  # a deadline would find it too
         comm.barrier() if comm.rank == 1 else comm.all_reduce(put(comm, np.ones(4, "float32")))
 
     for error in outcomes(world, call):

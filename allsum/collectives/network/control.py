@@ -49,7 +49,7 @@ class _BesideOpening:
 
 
 class NetworkControl(Control):
-    transport = "host"
+    transport = "network"
 
     def __init__(self, name: str, state: State, group: EngineGroup, has_gpu: bool) -> None:
         super().__init__(name, state)
