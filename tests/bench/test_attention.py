@@ -10,6 +10,11 @@ from allsum.cli import main
 from allsum.runtime.devices import gpu_count
 
 
+@pytest.fixture(autouse=True)
+def small_cpu_case(monkeypatch):
+    monkeypatch.setattr(cases, "CPU_SHAPE", (1, 2, 96, 16))
+
+
 def test_the_cpu_case_is_timed_saved_and_plotted(tmp_path, capsys):
     files = {
         kind: tmp_path / f"attention.{suffix}" for kind, suffix in (("json", "json"), ("csv", "csv"), ("plot", "svg"))

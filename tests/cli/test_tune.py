@@ -1,7 +1,9 @@
 """`allsum tune` saves cross-overs that later jobs and `allsum info` use."""
 
 import json
+import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from allsum import settings
 from allsum.bench.collectives.options import make_job
 from allsum.bench.collectives.tune import best_cross_over, choose_tuning, measure_curves
 from allsum.bench.ranks.jobs import run_jobs
+from allsum.runtime.cache import make_cache_folder
 from tests.bench.helpers import FLIP_LAST_BIT, QUICK, allsum, measured, sabotaged
 
 SIZES = [100, 400, 1600, 6400]
@@ -30,12 +33,15 @@ def test_the_cross_over_lies_between_the_measured_sizes(below, above, expected):
 
 @pytest.fixture
 def cache(tmp_path):
-    """A cache folder with no table, which borrows the kernels that are compiled already."""
+    """A cache folder with no table, which borrows the kernels that are compiled already, and hands back new ones."""
     (folder := tmp_path / "cache").mkdir()
     for path in settings.cache_folder().glob("*"):
         if path.suffix in (".so", ".kernel"):
             (folder / path.name).symlink_to(path)
-    return {"ALLSUM_CACHE_DIR": str(folder)}
+    yield {"ALLSUM_CACHE_DIR": str(folder)}
+    for path in folder.glob("*.so"):
+        if not path.is_symlink():
+            os.replace(shutil.copy(path, make_cache_folder() / f"{os.getpid()}.part"), make_cache_folder() / path.name)
 
 
 def test_the_saved_table_decides_what_runs(tmp_path, cache):

@@ -15,6 +15,7 @@ GRID_TOKENS, GRID_WIDTH = 16384, 2048  # batch × length, and heads × dim
 GRID_DIMS, GRID_LENGTHS = (64, 128, 256), (1024, 4096, 16384)
 DECODES = ((1, 32768), (1, 131072), (64, 4096))  # batch and keys
 PAGE_SIZE = 16
+CPU_SHAPE = (1, 8, 1024, 64)
 UNEVEN_LENGTHS = (1000, 4097)
 PACKED_LENGTHS = (3000, 517, 1000, 4097, 128, 2048, 777, 1500, 64, 2500, 753)  # GRID_TOKENS in all
 
@@ -201,8 +202,8 @@ def _plain_numpy(q: Any, k: Any, v: Any) -> list[Any]:
 
 
 def cpu() -> Iterator[Case]:
-    batch, heads, length, dim = shape = (1, 8, 1024, 64)
-    q, k, v = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
+    batch, heads, length, dim = CPU_SHAPE
+    q, k, v = np.random.default_rng(0).standard_normal((3, *CPU_SHAPE), np.float32)
     contenders = {"allsum": lambda: [flash_attention(q, k, v)], "numpy": functools.partial(_plain_numpy, q, k, v)}
     work, expected = 1e3 * _teraflops(heads, length, dim, False), [reference_attention(q, k, v)]
     yield Case(
