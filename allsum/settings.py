@@ -56,8 +56,14 @@ def cache_folder() -> Path:
 
 
 def host_compiler() -> str:
-    """The command that compiles the collectives for the CPU."""
+    """The command that compiles kernels for the CPU."""
     return _text("CXX") or "c++"
+
+
+def host_threads() -> int:
+    """How many threads a compiled CPU kernel may use. Launchers set OpenMP's variable, which may list nested levels."""
+    text, cores = (_text("OMP_NUM_THREADS") or "").partition(",")[0], len(os.sched_getaffinity(0))
+    return min(int(text), cores) if text.isdecimal() and int(text) else cores
 
 
 def nccl_library() -> str | None:

@@ -23,6 +23,7 @@ from allsum.kernels.placement import Context, DeviceDispatcher
 from allsum.kernels.probabilities import cross_entropy, cross_entropy_backward, softmax, softmax_backward
 from allsum.kernels.rotary import rotary_embedding
 from allsum.kernels.sampling import argmax, sample, top_k_sample, top_p_sample
+from allsum.kernels.segmented.functions import grouped_linear
 
 __all__ = [
     "Context",
@@ -46,6 +47,7 @@ __all__ = [
     "flash_attention_varlen",
     "gemm",
     "gemm_batched",
+    "grouped_linear",
     "linear",
     "merge_attention",
     "mul",

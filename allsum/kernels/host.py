@@ -1,10 +1,11 @@
 """The CPU path's loop: NumPy on blocks that stay in cache, shared among this process's cores."""
 
+import contextlib
 import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -28,6 +29,20 @@ def widen(block: Block) -> Block:
 def into(out: Block, function: np.ufunc, *operands: Any) -> None:
     """Compute in float32, and round once into `out`."""
     function(*operands, out=out, dtype=np.float32, casting="unsafe")
+
+
+def as_matrix(array: Block) -> Block:
+    """With all leading axes as one. It is a copy if the strides need that."""
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+@contextlib.contextmanager
+def as_matrices(x: Block, out: Block) -> Iterator[tuple[Block, Block]]:
+    """What the block writes to the second reaches `out`."""
+    result = as_matrix(out)
+    yield as_matrix(x), result
+    if not np.may_share_memory(result, out):
+        out[...] = result.reshape(out.shape)
 
 
 def split(shape: Shape, elements_each: int = 1, block_elements: int = BLOCK_ELEMENTS) -> list[Index]:

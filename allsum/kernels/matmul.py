@@ -9,10 +9,22 @@ from typing import Any
 import numpy as np
 
 from allsum.kernels.cublas import Matrix, Product
-from allsum.kernels.host import Block, map_rows, split, widen
+from allsum.kernels.host import Block, as_matrices, map_rows, split, widen
 from allsum.kernels.matvec import plan_matvec
-from allsum.kernels.operands import NUMBER, VECTOR_BYTES, Operand, Result, Runner, require_floats, require_shape
+from allsum.kernels.operands import (
+    AT_LEAST_ONE,
+    NUMBER,
+    VECTOR_BYTES,
+    Operand,
+    Result,
+    Runner,
+    check_linear,
+    require_axes,
+    require_floats,
+    require_shape,
+)
 from allsum.kernels.operation import Operation
+from allsum.kernels.segmented.functions import linear_in
 from allsum.kernels.staging import scratch
 from allsum.runtime.arrays import Array
 from allsum.runtime.devices import call, get_gpu
@@ -25,10 +37,22 @@ _WEIGHT_FIRST_ROWS = 32  # for so few, BLAS is faster with the weight on the lef
 
 
 def linear(
-    x: Array, weight: Array, bias: Array | None = None, *, out: Array | None = None, stream: Stream = None
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    segments: int | None = None,
+    out: Array | None = None,
+    stream: Stream = None,
 ) -> Array:
-    """`x @ weight.T + bias`, for `x` of `[..., in]`, `weight` of `[out, in]` and `bias` of `[out]`."""
-    return _LINEAR((x, weight, bias), (1.0, 0.0), out, stream)
+    """`x @ weight.T + bias`, for `x` of `[..., in]`, `weight` of `[out, in]` and `bias` of `[out]`.
+
+    With `segments`, an output's bits depend only on its own operands and that number. The width is cut into so many
+    equal runs, whose float32 sums combine as the ranks of an all-reduce do.
+    """
+    if segments is None:
+        return _LINEAR((x, weight, bias), (1.0, 0.0), out, stream)
+    return linear_in(AT_LEAST_ONE.number(segments, "segments"))((x, weight, bias), (), out, stream)
 
 
 def gemm(
@@ -52,25 +76,10 @@ def _factors(alpha: float, beta: float, out: Array | None) -> tuple[float, float
     return alpha, beta
 
 
-def _require_axes(operand: Operand, count: int, or_more: bool = False) -> None:
-    if len(operand.shape) < count or (len(operand.shape) > count and not or_more):
-        raise ValueError(f"{operand.name} has shape {operand.shape}; expected {count}{' or more' * or_more} axes")
-
-
-def _check_linear(x: Operand, weight: Operand, bias: Operand | None) -> list[Result]:
-    require_floats(x, weight, *filter(None, [bias]))
-    _require_axes(x, 1, or_more=True)
-    _require_axes(weight, 2)
-    require_shape(weight, (weight.shape[0], x.shape[-1]), x)
-    if bias:
-        require_shape(bias, weight.shape[:1], weight)
-    return [((*x.shape[:-1], weight.shape[0]), x.dtype)]
-
-
 def _check_gemm(batched: bool, a: Operand, b: Operand) -> list[Result]:
     require_floats(a, b)
     for operand in (a, b):
-        _require_axes(operand, 2 + batched, or_more=batched)
+        require_axes(operand, 2 + batched, or_more=batched)
     require_shape(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]), a)
     return [((*a.shape[:-1], b.shape[-1]), a.dtype)]
 
@@ -181,22 +190,18 @@ def _multiply_weight_first(x: Block, weight: Block, bias: Block | None, out: Blo
 
 def _linear_on_host(x: Block, weight: Block, bias: Block | None, out: Block, *factors: float) -> None:
     """All rows make one matrix, since BLAS would read the weight again for each of many."""
-    rows = math.prod(x.shape[:-1])
-    result = out.reshape(rows, len(weight))
-    x = x.reshape(rows, x.shape[-1])
-    if rows <= _WEIGHT_FIRST_ROWS and x.dtype == np.float32:
-        _multiply_weight_first(x, weight, bias, result)
-    elif rows <= _FEW_ROWS and x.size and weight.flags.c_contiguous:
-        _multiply_few_rows(x, weight, bias, result)
-    else:
-        _multiply_on_host(x, weight.T, bias, result, *factors)
-    if not np.may_share_memory(result, out):
-        out[...] = result.reshape(out.shape)
+    with as_matrices(x, out) as (x, result):
+        if len(x) <= _WEIGHT_FIRST_ROWS and x.dtype == np.float32:
+            _multiply_weight_first(x, weight, bias, result)
+        elif len(x) <= _FEW_ROWS and x.size and weight.flags.c_contiguous:
+            _multiply_few_rows(x, weight, bias, result)
+        else:
+            _multiply_on_host(x, weight.T, bias, result, *factors)
 
 
 _LINEAR = Operation(
     ["x", "weight"],
-    _check_linear,
+    check_linear,
     lambda *operands: plan_matvec(*operands) or _plan(*operands, is_linear=True),
     _linear_on_host,
     optional=["bias"],

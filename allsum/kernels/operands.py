@@ -76,6 +76,16 @@ def require_shape(operand: Operand, shape: Shape, source: Operand) -> None:
         raise ValueError(f"{operand.name} has shape {operand.shape}; expected {shape}, {reason}")
 
 
+def require_axes(operand: Operand, count: int, or_more: bool = False) -> None:
+    if len(operand.shape) < count or (len(operand.shape) > count and not or_more):
+        raise ValueError(f"{operand.name} has shape {operand.shape}; expected {count}{' or more' * or_more} axes")
+
+
+def require_host(operand: Operand, feature: str) -> None:
+    if operand.layout.gpu is not None:
+        raise ValueError(f"{operand.name} is on {operand.layout.device}, and {feature} is built only for the CPU")
+
+
 def require_floats(first: Operand, *others: Operand) -> None:
     """One dtype that the kernels compute on."""
     require_dtype(first, FLOATS)
@@ -105,6 +115,16 @@ def require_single(operand: Operand | None, dtypes: Sequence[DType]) -> None:
         require_dtype(operand, dtypes)
         if operand.shape:
             raise ValueError(f"{operand.name} has shape {operand.shape}; expected a number or a 0-d array")
+
+
+def check_linear(x: Operand, weight: Operand, bias: Operand | None) -> list[Result]:
+    require_floats(x, weight, *filter(None, [bias]))
+    require_axes(x, 1, or_more=True)
+    require_axes(weight, 2)
+    require_shape(weight, (weight.shape[0], x.shape[-1]), x)
+    if bias:
+        require_shape(bias, weight.shape[:1], weight)
+    return [((*x.shape[:-1], weight.shape[0]), x.dtype)]
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Operation(call_path.Operation):
 
     `check(*inputs)` refuses bad operands and returns the shape and dtype of each result. `on_gpu(*inputs, *outputs)`
     returns a `Runner`. Both see `Operand`s, once for each set of layouts. `on_host(*inputs, *outputs, *numbers)`
-    computes on NumPy arrays.
+    computes on NumPy arrays. Without `on_gpu`, `check` must refuse a GPU's arrays.
 
     An output may be the very elements of an input, unless `apart` names that input. Any other overlap goes through
     a temporary, which starts as a copy of the output with `reads_outputs`.
@@ -61,7 +61,7 @@ class Operation(call_path.Operation):
         self,
         inputs: Sequence[str],
         check: Callable[..., Sequence[Result]],
-        on_gpu: Callable[..., Runner],
+        on_gpu: Callable[..., Runner] | None,
         on_host: Callable[..., None],
         *,
         optional: Sequence[str] = (),
@@ -133,6 +133,7 @@ class Operation(call_path.Operation):
             operand.align_elements()
         for index in detours:
             operands[index].stage()
+        assert self._on_gpu
         run = self._on_gpu(*operands)
         read = range(len(operands) if self._reads_outputs else self._inputs)
         return with_staging(run, operands, read=read, written=range(self._inputs, len(operands)))

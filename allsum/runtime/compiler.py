@@ -125,7 +125,7 @@ def _run_host_compiler(*arguments: str, source: str = "") -> str:
         result = subprocess.run([*shlex.split(command), *arguments], input=source, capture_output=True, text=True)
     except FileNotFoundError:
         raise AllsumError(
-            f"collectives on host arrays need a C++ compiler, and {command!r} was not found. "
+            f"allsum's kernels for the CPU need a C++ compiler, and {command!r} was not found. "
             "Install the package g++ (Debian, Ubuntu) or gcc-c++ (Fedora, RHEL), or set CXX"
         ) from None
     except OSError as error:

@@ -126,6 +126,8 @@ class _Ring:
     ) -> None:
         self.comm, self.config, self.zigzag = comm, config, bool(zigzag)
         self.seed = None if seed is None else whole_number(seed, "seed")
+        if config.invariant:
+            raise ValueError("invariant is True, and a ring's bits depend on the number of ranks; expected False")
         problem = FmhaProblem.from_invocation(q, k, v, config, seed=self.seed)
         self.layout, self.length = view(q, "q")[1], problem.seqlen_q
         if problem.data_type == "fp8":

@@ -34,6 +34,7 @@ class FlashAttentionConfig:
     `causal=True` aligns the last query with the last key, and `"top_left"` the first ones. `window=(left, right)`
     keeps that many keys on each side of the aligned one. `softmax_scale` defaults to `dim ** -0.5`.
     `float8_products` lets a GPU multiply float8_e4m3fn inputs as they are, which is faster and less accurate.
+    With `invariant`, a query's bits depend only on itself and on the keys and values that it sees, at their positions.
     """
 
     num_heads: int | None = None
@@ -47,6 +48,7 @@ class FlashAttentionConfig:
     softcap: float | None = None
     dropout_p: float = 0.0
     float8_products: bool = False
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         store = functools.partial(object.__setattr__, self)
@@ -54,6 +56,10 @@ class FlashAttentionConfig:
             if getattr(self, name) is not None:
                 store(name, allowed.number(getattr(self, name), name))
         store("dropout_p", _PROBABILITY.number(self.dropout_p, "dropout_p"))
+        if self.invariant and self.dropout_p:
+            raise ValueError(
+                f"invariant is True and dropout_p is {self.dropout_p}; a mask of dropout depends on the batch and heads"
+            )
         if self.causal not in (False, True, "top_left", "bottom_right"):
             raise ValueError(f"causal is {self.causal!r}; expected False, True, 'bottom_right' or 'top_left'")
         if self.window is not None:

@@ -1,13 +1,14 @@
 """Attention on host arrays, in float32, one tile of scores at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from allsum.kernels.attention.config import FlashAttentionConfig, band, drop_threshold
+from allsum.kernels.segmented import cpu as segmented
 
 Host: TypeAlias = np.ndarray[Any, Any]
 
@@ -43,10 +44,28 @@ def dropout_streams(seed: int, batch: int, heads: int) -> Host:
     return _mix64(_mix64(np.array([seed], np.uint64)) + counters * np.uint64(0x9E3779B97F4A7C15))
 
 
+def _ordered_product(left: Host, right: Host) -> Host:
+    """`left @ right` for equal leading axes, where BLAS would choose its order of summation by the shapes."""
+    out = np.empty((*left.shape[:-1], right.shape[-1]), np.float32)
+    x, weight, result = (each.reshape(-1, *each.shape[-2:]) for each in (left, right.mT, out))
+    segmented.multiply(x, weight, None, result, segments=1)
+    return out
+
+
+def _row_sums(weights: Host) -> Host:
+    return weights @ np.ones((weights.shape[-1], 1), np.float32)  # faster than sum
+
+
+def _ordered_row_sums(weights: Host) -> Host:
+    rows = weights.reshape(-1, weights.shape[-1])
+    return _ordered_product(np.ones((1, rows.shape[1]), np.float32), rows.T).reshape(*weights.shape[:-1], 1)
+
+
 class RunningSoftmax:
     """A softmax along the last axis, over one block after another."""
 
-    def __init__(self) -> None:
+    def __init__(self, row_sums: Callable[[Host], Host] = _row_sums) -> None:
+        self._row_sums = row_sums
         self.peak: Any = np.float32(-np.inf)
         self.base: Any = np.float32(0)  # the peak, where there is one
         self.total: Any = np.float32(0)
@@ -58,7 +77,7 @@ class RunningSoftmax:
         correction = np.exp(before - self.base)
         scores -= self.base
         np.exp(scores, out=scores)
-        self.total = self.total * correction + scores @ np.ones((scores.shape[-1], 1), np.float32)  # faster than sum
+        self.total = self.total * correction + self._row_sums(scores)
         return correction
 
     def normaliser(self) -> Host:
@@ -93,7 +112,7 @@ class Heads:
         (batch, heads, queries, _), (_, key_heads, keys, _) = self.arrays["q"].shape, self.arrays["k"].shape
         group = heads // key_heads
         tile_queries = self.config.block_size_q or max(_TILE_ROWS // group, 16)
-        tile_keys = self.config.block_size_kv or _TILE_KEYS
+        tile_keys = _TILE_KEYS if self.config.invariant else self.config.block_size_kv or _TILE_KEYS
         # Rows count as at least a head dimension, since the slab holds its keys in float32.
         area = max(group * min(tile_queries, queries), self.arrays["k"].shape[-1]) * max(keys, 1)
         count = max(_TILE_ROWS * _TILE_KEYS // area, 1)
@@ -126,10 +145,27 @@ class _Slab:
         return tile.reshape(*self.k.shape[:2], -1, tile.shape[-1])
 
     def _product(self, tile: Host, right: Host) -> Host:
-        return (self._fold(tile) @ right).reshape(*tile.shape[:-1], -1)
+        multiply: Any = _ordered_product if self.config.invariant else np.matmul
+        return multiply(self._fold(tile), right).reshape(*tile.shape[:-1], -1)
+
+    def _weighted_values(self, weights: Host, keys: slice) -> Host:
+        values = self.v[:, :, keys]
+        sums = self._product(weights, values)
+        if self.config.invariant and np.isnan(sums).any():  # perhaps a hidden value, times its weight of 0
+            sums = self._product(weights, np.where(np.isfinite(values), values, 0))
+            for found, value in ((values == np.inf, np.inf), (values == -np.inf, -np.inf), (np.isnan(values), np.nan)):
+                sums[self._product(weights, found.astype(np.float32)) > 0] += value
+        return sums
+
+    def _key_tiles(self, first: int, stop: int) -> Iterator[slice]:
+        """An invariant call cuts them at fixed positions. Hidden keys and tiles then change no bit of a row."""
+        if not self.config.invariant:
+            return _slices(first, stop, self.tile_keys)
+        tiles = _slices(first - first % self.tile_keys, stop, self.tile_keys) if first < stop else ()
+        return (slice(max(tile.start, first - first % segmented.CHUNK), tile.stop) for tile in tiles)
 
     def _seen_keys(self, rows: slice) -> Iterator[slice]:
-        for keys in _slices(max(rows.start + self.lower, 0), min(rows.stop + self.upper, self.keys), self.tile_keys):
+        for keys in self._key_tiles(max(rows.start + self.lower, 0), min(rows.stop + self.upper, self.keys)):
             bias = self.arrays.get("bias")
             if bias is None or bias.dtype != bool or bias[:, :, rows, keys].any():
                 yield keys
@@ -173,7 +209,7 @@ class _Slab:
         return _mix32(row_words ^ key_words) < drop_threshold(self.config)
 
     def _attend(self, q: Host, rows: slice) -> tuple[Host, Host]:
-        softmax = RunningSoftmax()
+        softmax = RunningSoftmax(_ordered_row_sums if self.config.invariant else _row_sums)
         softmax.total = np.zeros((*q.shape[:-1], 1), np.float32)
         output = np.zeros((*q.shape[:-1], self.v.shape[-1]), np.float32)
         for keys in self._seen_keys(rows):
@@ -181,7 +217,7 @@ class _Slab:
             output *= softmax.weigh(weights)
             if self.config.dropout_p:
                 np.copyto(weights, 0, where=self._dropped(rows, keys))
-            output += self._product(weights, self.v[:, :, keys])
+            output += self._weighted_values(weights, keys)
         if "sinks" in self.arrays:
             output *= softmax.weigh(self.arrays["sinks"][..., None, None].repeat(q.shape[2], axis=2))
         output *= softmax.normaliser() * self.keep_scale

@@ -12,9 +12,11 @@ from allsum.kernels.attention.invocation import SCALES, Invocation, Numbers, Req
 from allsum.kernels.operands import Operand, Result, Runner
 from allsum.kernels.operation import MOST_PLANS, Operation
 from allsum.runtime.arrays import Array, view
+from allsum.runtime.layout import Layout
 from allsum.runtime.streams import Stream
 
 _REQUIRED = frozenset(("q", "k", "v", "grad_out", "cache_lengths"))
+_HOST_LAYOUTS = 8  # a step of decoding repeats the last
 _UNSCALED = FlashAttentionConfig(softmax_scale=1.0)
 
 
@@ -39,9 +41,13 @@ def _operation(inputs: tuple[str, ...], *asked: Any) -> Operation:
     def on_gpu(*operands: Operand) -> Runner:
         return dispatch.plan_on_gpu(describe(*operands)).load()
 
+    @functools.lru_cache(_HOST_LAYOUTS)
+    def describe_on_host(*layouts: Layout) -> Invocation:
+        return describe(*map(Operand, fields, layouts))
+
     def on_host(*arguments: Any) -> None:
         arrays = dict(zip(fields, arguments, strict=False))
-        invocation = describe(*(Operand(name, view(array, name)[1]) for name, array in arrays.items()))
+        invocation = describe_on_host(*(view(array, name)[1] for name, array in arrays.items()))
         compute_on_host(invocation, arrays, Numbers(*arguments[len(fields) :]))
 
     return Operation(names, check, on_gpu, on_host, outputs=len(request.outputs), apart=names)

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig
 from allsum.kernels.attention.problem import MOST_HEAD_DIM, MOST_SPLITS, Problem
 from allsum.kernels.attention.tiling import automatic_splits
-from allsum.kernels.operands import FLOATS, INTEGERS, NOT_NEGATIVE, VECTOR_BYTES, Operand, Range, Result, require_dtype
+from allsum.kernels.operands import (
+    FLOATS,
+    INTEGERS,
+    NOT_NEGATIVE,
+    VECTOR_BYTES,
+    Operand,
+    Range,
+    Result,
+    require_dtype,
+    require_host,
+)
 from allsum.runtime.arrays import Array
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, NUMBERS, UINT64, DType
@@ -223,6 +233,8 @@ class Invocation:
             self._require(self.queries or not self.new_keys, "new keys need at least one query", "k_new")
 
     def _check_options(self) -> None:
+        if self.config.invariant:
+            require_host(self.operands["q"], "invariant=True")
         self._require(self.request.has_seed or not self.config.dropout_p, "dropout needs a seed")
         self._require_array("seed", (*INTEGERS, UINT64), ())
         self._require_array("bias", (BOOL, *FLOATS), (*self.lse_result[0], self.keys), broadcast=True)

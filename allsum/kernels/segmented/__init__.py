@@ -1,0 +1,1 @@
+"""Matrix products with one order of summation, whatever their shapes."""

@@ -1,0 +1,57 @@
+"""Launches cpu.cuh on NumPy arrays of any strides."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from allsum import settings
+from allsum.kernels.host import Block
+from allsum.runtime.arrays import view
+from allsum.runtime.compiler import compile_for_host
+
+CHUNK = 64  # zeros that follow a run's last product change no bit, and nor do whole chunks of them before its first
+
+SOURCE = """
+#include "kernels/segmented/cpu.cuh"
+using namespace allsum; using namespace allsum::segmented;
+extern "C" void run_multiply(const Product* product) {{ multiply<{dtype}>(*product); }}
+extern "C" void run_combine(const Output* output, const Subtree* subtrees, int count, int64 segments) {{
+  combine<{dtype}>(*output, subtrees, count, segments);
+}}
+"""
+FLAGS = "-march=native", "-shared", "-fPIC", "-pthread"
+_NULL = (0, 0, 0, 0)
+
+
+@functools.cache
+def load(dtype: np.dtype[Any]) -> ctypes.CDLL:
+    return ctypes.CDLL(str(compile_for_host(SOURCE.format(dtype=dtype.name), FLAGS)))
+
+
+def _matrix(array: Block | None) -> tuple[int, ...]:
+    """Axes that are missing have a stride of 0."""
+    return _NULL if array is None else (view(array, "array")[0], *(0, 0, *array.strides)[-3:])
+
+
+def _output(bias: Block | None, out: Block) -> bytes:
+    return struct.pack("11q", *_matrix(bias), *_matrix(out), *out.shape[-2:], out.itemsize == 4)
+
+
+def multiply(
+    x: Block, weight: Block, bias: Block | None, out: Block, segments: int, offsets: Block | None = None
+) -> None:
+    """For matrices, or stacks of them. With `offsets`, only `weight` is a stack. A float32 `out` is not rounded."""
+    groups = len(weight) if weight.ndim == 3 else 1
+    numbers = _matrix(offsets)[0], groups, x.shape[-1], segments if x.size else 1, settings.host_threads()
+    load(x.dtype).run_multiply(_output(bias, out) + struct.pack("13q", *_matrix(x), *_matrix(weight), *numbers))
+
+
+def combine(subtrees: Sequence[tuple[Block, int]], bias: Block | None, out: Block) -> None:
+    """Finish a product from the float32 sums of its subtrees, each with its number of runs, from left to right."""
+    table = b"".join(struct.pack("5q", *_matrix(sums), runs) for sums, runs in subtrees)
+    segments = ctypes.c_int64(sum(runs for _, runs in subtrees))
+    load(out.dtype).run_combine(_output(bias, out), table, len(subtrees), segments)
