@@ -7,6 +7,7 @@ from allsum.errors import AllsumError, CudaNotAvailableError, MismatchError, Ran
 
 if TYPE_CHECKING:
     from allsum.collectives.communicator import Communicator
+    from allsum.collectives.ops.experts import Route
     from allsum.collectives.spawn import spawn
     from allsum.collectives.startup import init
     from allsum.collectives.work import Work
@@ -19,6 +20,7 @@ __all__ = [
     "MismatchError",
     "RankLostError",
     "RankTimeoutError",
+    "Route",
     "Work",
     "init",
     "spawn",
@@ -28,6 +30,7 @@ __all__ = [
 # These load at first use, so that the launcher starts without NumPy.
 _HOMES = {
     "Communicator": "collectives.communicator",
+    "Route": "collectives.ops.experts",
     "Work": "collectives.work",
     "init": "collectives.startup",
     "spawn": "collectives.spawn",

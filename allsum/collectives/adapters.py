@@ -4,13 +4,14 @@ The call path comes here only for types that it does not know, so plain arrays p
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from allsum.collectives.ops import basic, containers, integers
+from allsum.collectives.ops import basic, containers, experts, integers
 from allsum.collectives.plan import Call, PlanCache
 from allsum.collectives.requests import PATTERNS
 from allsum.collectives.work import Finish
@@ -49,9 +50,15 @@ def adapt(cache: PlanCache, call: Call, arrays: Arrays) -> Adapted:
     def finish(results: Any, stream: Stream) -> Any:
         _await_gpu(cache, arrays[0], stream)
         given = {id(None), *map(id, arrays)}
-        each = results if isinstance(results, tuple) else (results,)
-        converted = tuple(result if id(result) in given else _like(arrays[0], result) for result in each)
-        return converted if isinstance(results, tuple) else converted[0]
+
+        def convert(result: Any) -> Any:
+            if isinstance(result, tuple):
+                return tuple(map(convert, result))
+            if isinstance(result, experts.Route):
+                return dataclasses.replace(result, offsets=convert(result.offsets))
+            return result if id(result) in given else _like(arrays[0], result)
+
+        return convert(results)
 
     return Adapted(call, arrays, finish, lambda _: arrays)  # JAX's results never change, so a plan makes new ones
 

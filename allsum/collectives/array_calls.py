@@ -1,17 +1,35 @@
 """The calls on arrays, as users see them. A communicator runs each; a planner only prepares it."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from allsum.collectives.ops import basic, point_to_point, rms_norm
+from allsum.collectives.ops import basic, experts, point_to_point, rms_norm
 from allsum.collectives.ops.basic import as_counts
+from allsum.collectives.ops.experts import Route
 from allsum.collectives.ops.point_to_point import Pairs
+from allsum.collectives.requests import whole_number
 from allsum.runtime.arrays import Array
 from allsum.runtime.streams import Stream
 
 Rows = Sequence[int] | None
 
 _basic, _transfers = basic.plan, point_to_point.plan
+
+
+def _linear(*arguments: Any) -> Any:
+    from allsum.collectives.ops import linear  # most jobs would load the kernels for nothing
+
+    return linear.plan(*arguments)
+
+
+def _segments(segments: Any) -> int | tuple[int, ...]:
+    """As part of a plan's key, in which 2.0 would pass for 2."""
+    if isinstance(segments, numbers.Integral):
+        return int(segments)
+    if not hasattr(segments, "__iter__"):
+        raise TypeError(f"segments is {segments!r}; expected an integer, or one for each rank")
+    return as_counts(segments, "segments") or ()
 
 
 class ArrayCalls:
@@ -178,6 +196,92 @@ class ArrayCalls:
         """`(normed, total)`, with the bits of `kernels.add_rms_norm(self.all_reduce(x), residual, weight, eps)`."""
         run = self._start if async_op else self._run
         return run((rms_norm.plan, eps), stream, x, residual, weight, *rms_norm.outputs(out))
+
+    def linear_all_reduce(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        segments: int | Sequence[int],
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
+    ) -> Array:
+        """`kernels.linear` of every rank's columns of `x` and `weight` joined, with its bits on any number of ranks.
+
+        `segments` is the total of the runs, shared evenly, or each rank's number. Every rank passes the whole bias.
+        """
+        run = self._start if async_op else self._run
+        return run((_linear, "linear_all_reduce", _segments(segments)), stream, x, weight, bias, out)
+
+    def linear_reduce_scatter(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        segments: int | Sequence[int],
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
+    ) -> Array:
+        """This rank's equal share of the rows of `linear_all_reduce`."""
+        run = self._start if async_op else self._run
+        return run((_linear, "linear_reduce_scatter", _segments(segments)), stream, x, weight, bias, out)
+
+    def all_gather_linear(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        segments: int = 1,
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
+    ) -> Array:
+        """`kernels.linear(self.all_gather(x), weight, bias, segments=segments)`. Each rank has its own weight."""
+        run = self._start if async_op else self._run
+        return run((_linear, "all_gather_linear", whole_number(segments, "segments")), stream, x, weight, bias, out)
+
+    def dispatch(
+        self,
+        x: Any,
+        expert_ids: Array,
+        num_experts: int,
+        *,
+        max_tokens: int | None = None,
+        placement: Sequence[int] | None = None,
+        out: Any = None,
+        stream: Stream = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send each row of `x` to the ranks of the experts in its row of `expert_ids`, and return `(rows, route)`.
+
+        `rows` has one for each entry that names an expert of this rank: by expert, then source rank, then position.
+        With `max_tokens` it has room for the worst case. `placement` lists each expert's rank.
+        """
+        limit = None if max_tokens is None else whole_number(max_tokens, "max_tokens")
+        call = experts.plan_dispatch, whole_number(num_experts, "num_experts"), limit, experts.as_placement(placement)
+        run = self._start if async_op else self._run
+        return run(call, stream, *experts.parts_of(x, "x"), expert_ids, *experts.parts_of(out, "out"))
+
+    def combine(
+        self,
+        expert_outputs: Array,
+        route: Route,
+        weights: Array | None = None,
+        *,
+        out: Array = None,
+        stream: Stream = None,
+        async_op: bool = False,
+    ) -> Array:
+        """Send a row for each of `dispatch`'s back, and sum each token's, times `weights`, in the order of its ids."""
+        if not isinstance(route, Route):
+            raise TypeError(f"route is a {type(route).__name__}; expected the second result of dispatch")
+        run = self._start if async_op else self._run
+        return run((experts.plan_combine, *route.options), stream, expert_outputs, weights, out, *route.arrays)
 
     def send(self, x: Array, dst: int, *, stream: Stream = None, async_op: bool = False) -> Any:
         """Send `x` to rank `dst`. Messages between two ranks stay in order. A send may wait for its `recv`."""

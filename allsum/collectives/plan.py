@@ -50,10 +50,10 @@ class AnyLength:
 
 @dataclass(frozen=True)
 class Plan:
-    """One call with all checking and choosing done. It has `kernel`, `run` or `missing`.
+    """One call with all checking and choosing done. It has `kernel`, `run`, `steps` or `missing`.
 
-    A plan with a kernel serves arrays of the same layouts at any addresses that are aligned and overlap alike. One with
-    `run` serves only the addresses that it was made for.
+    A plan with a kernel or steps serves arrays of the same layouts at any addresses that are aligned and overlap alike.
+    One with `run` serves only the addresses that it was made for.
     """
 
     algorithm: str = ""
@@ -65,6 +65,7 @@ class Plan:
     kernel: Kernel | None = None
     earlier_kernels: tuple[Kernel, ...] = ()  # of a call that does not fit in one kernel's parameters
     run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
+    steps: Callable[..., Any] | None = None  # takes the arrays, notes the call and returns its results: ops/steps.py
     then: Callable[[Stream, tuple[Array, ...]], object] | None = None  # follows it, with the call's stream and arrays
     outputs: tuple[int, ...] = ()  # the arrays that the call returns
     inputs: int = 1  # how many of a collective's first arrays make its size, in the totals and in a trace
@@ -85,6 +86,7 @@ class Plan:
 class Transport(Protocol):
     """How bytes travel between ranks."""
 
+    name: str
     stopped: int  # 0, or the address of a word that tells kernels beside an engine to write no output
 
     def collective(self, request: Request, x: View, out: View, access: Access, indices: tuple[int, int]) -> Plan:

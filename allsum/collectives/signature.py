@@ -25,6 +25,11 @@ OPERATIONS = {
     "message": (),
     "all_reduce_rms_norm": ("eps", "weight"),
     "check_same": (),
+    "linear_all_reduce": ("bias", "run width", "*segments"),
+    "linear_reduce_scatter": ("bias", "run width", "*segments"),
+    "all_gather_linear": ("segments",),
+    "dispatch": ("k", "num_experts", "max_tokens", "scales", "placement"),
+    "combine": ("the route of call",),
 }
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
@@ -176,6 +181,10 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
     "part": lambda detail: _keys.get(detail, f"with another key, {detail:x}") if detail % 2 else str(detail // 2),
     "eps": lambda bits: str(np.uint32(bits).view(np.float32)),
     "weight": lambda index: f"of {list(NUMBERS)[index]}",
+    "bias": lambda is_given: "given" if is_given else "None",
+    "max_tokens": lambda detail: str(detail - 1 if detail else None),
+    "scales": lambda detail: ("None", "of one axis", f"{detail - 2} a token")[min(detail, 2)],
+    "placement": lambda checksum: f"with checksum {checksum:x}",
 }
 
 

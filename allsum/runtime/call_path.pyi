@@ -143,6 +143,7 @@ class PlanCache:
     def __init__(self, calls: Calls, /) -> None: ...
     def run(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> Any:
         """Make the call, and return its outputs: None, one array, or a tuple. adapters.py gets what is not plain."""
+    def run_step(self, serial: int, call: tuple[Any, ...], stream: None, /, *arrays: Any) -> None: ...
     def set_segments(self, segments: tuple[Any, ...], /) -> None:
         """Say where the arrays lie that peers can address, each as a `Segment` of memory/segments.py."""
     def set_capture(self, table_for: Callable[[int, int], int] | None, /) -> None:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from allsum.runtime.devices import gpu_count
     from allsum.validation.attention import reference_attention
     from allsum.validation.convert import convert_buffer_to_float
+    from allsum.validation.experts import reference_combine, reference_dispatch
     from allsum.validation.hardware import has_n_gpus
     from allsum.validation.inputs import rank_input
     from allsum.validation.reduction import reference_all_reduce, tolerance_for
@@ -20,6 +21,8 @@ __all__ = [
     "rank_input",
     "reference_all_reduce",
     "reference_attention",
+    "reference_combine",
+    "reference_dispatch",
     "tolerance_for",
     "verify_all_reduce_sum",
 ]
@@ -33,6 +36,8 @@ _HOMES = {
     "rank_input": "validation.inputs",
     "reference_all_reduce": "validation.reduction",
     "reference_attention": "validation.attention",
+    "reference_combine": "validation.experts",
+    "reference_dispatch": "validation.experts",
     "tolerance_for": "validation.reduction",
     "verify_all_reduce_sum": "validation.verify",
 }

@@ -37,6 +37,12 @@ def check_results(comm):
     assert_is(first, reference_all_reduce(inputs))
     assert first.unsafe_buffer_pointer() != second.unsafe_buffer_pointer()
 
+    if comm.device == "cpu":
+        rows, route = comm.dispatch(x, jax.numpy.full((4, 1), 1 - comm.rank), 2)
+        assert_is(rows, inputs[1 - comm.rank])
+        assert_is(route.offsets, np.int32([0, 4]))
+        assert_is(comm.combine(rows, route), inputs[comm.rank])
+
     for call in (lambda: comm.all_reduce(x, out=x), lambda: comm.recv(x, 0), lambda: comm.all_reduce([x], out=[x])):
         with pytest.raises(ValueError, match="read-only"):
             call()

@@ -79,7 +79,7 @@ struct Kernel {
 
 // `Plan` of plan.py.
 struct Plan {
-  Ref python, transport, algorithm, description, operation, current_stream, run, then, allocate;
+  Ref python, transport, algorithm, description, operation, current_stream, run, steps, then, allocate;
   std::optional<runtime::Constructor> constructor;
   Resources resources;
   bool collective;
@@ -96,7 +96,7 @@ struct Plan {
     algorithm = attribute(python, NAME("algorithm")), inputs = to_unsigned(attribute(python, NAME("inputs")));
     if (description) operation = Summary::operation_of(description);
     current_stream = optional(python, NAME("current_stream"));
-    run = optional(python, NAME("run")), then = optional(python, NAME("then"));
+    run = optional(python, NAME("run")), steps = optional(python, NAME("steps")), then = optional(python, NAME("then"));
     allocate = optional(python, NAME("allocate"));
     if (Ref each = optional(python, NAME("constructor"))) constructor.emplace(each);
     resources = to_numbers(attribute(python, NAME("resources")));
@@ -159,6 +159,7 @@ class Invocation {
     {
       std::optional<Calls::Claim> claim;
       if (!has_turn) claim.emplace(calls_, plan.resources);
+      if (plan.steps) return void(results_ = own(PyObject_CallObject(plan.steps, arrays())));
       PyObject* description = signature_ ? nullptr : static_cast<PyObject*>(plan.description);
       uint64 serial = 0, *replays = nullptr;
       if (plan.description) {
@@ -172,11 +173,15 @@ class Invocation {
     if (plan.then) call(plan.then, stream_, arrays());
   }
 
+  // Part of a call on the host, which has the turn and has been noted as `serial`.
+  void run_step(const Plan& plan, uint64 serial) { plan.kernel ? launch(*plan.kernel, serial, Py_None, false) : void(call(plan.run, Ref(Py_None))); }
+
   Ref arrays() {
     return tuple_of(count_, [&](size_t i) { return (*this)[i].array; });
   }
 
   Ref results(const Plan& plan) {
+    if (results_) return results_;
     auto output = [&](size_t i) { return (*this)[plan.outputs[i]].array; };
     return plan.outputs.empty() ? Ref(Py_None) : plan.outputs.size() == 1 ? output(0) : tuple_of(plan.outputs.size(), output);
   }
@@ -256,6 +261,7 @@ class Invocation {
   Argument few_[2];
   std::unique_ptr<Argument[]> many_;
   std::optional<Signature> signature_;
+  Ref results_;  // of a plan's steps
 };
 
 // A plan on the addresses that it was made for.
@@ -289,6 +295,12 @@ class PlanCache : public Object<PlanCache> {
     std::shared_ptr<Plan> plan = prepare(arguments, invocation);
     invocation.run(*plan);
     return invocation.results(*plan);
+  }
+
+  Ref run_step(Arguments arguments) {
+    Invocation invocation(Calls::of(calls_), Py_None, arguments.from(3).size);
+    std::shared_ptr<Plan> plan = prepare(arguments.from(1), invocation);
+    return invocation.run_step(*plan, to_unsigned(arguments[0])), Py_None;
   }
 
   Ref set_segments(Arguments arguments) { return segments_ = Segments(arguments[0]), Py_None; }

@@ -249,14 +249,14 @@ class Collective:
         return same_elements(*_part(x, request.sends[rank]), *_part(out, request.receives[rank]))
 
 
-def as_counts(counts: Any, name: str) -> Counts:
+def as_counts(counts: Any, name: str, expected: str = "one integer for each rank") -> Counts:
     """Any sequence or array of integers as a tuple, which can be part of a plan's key."""
     if counts is None:
         return None
     try:
         return tuple(map(operator.index, counts.tolist() if hasattr(counts, "tolist") else counts))
     except TypeError:
-        raise TypeError(f"{name} is {counts!r}; expected one integer for each rank") from None
+        raise TypeError(f"{name} is {counts!r}; expected {expected}") from None
 
 
 def checked_op(op: Any, x: Layout) -> str:

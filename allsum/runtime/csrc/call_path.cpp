@@ -66,6 +66,7 @@ PyMODINIT_FUNC PyInit_call_path() {
     PlanCache::define(module, "allsum.runtime.call_path.PlanCache",
                       {
                           PlanCache::method<&PlanCache::run>("run"),
+                          PlanCache::method<&PlanCache::run_step>("run_step"),
                           PlanCache::method<&PlanCache::set_segments>("set_segments"),
                           PlanCache::method<&PlanCache::set_capture>("set_capture"),
                           PlanCache::method<&PlanCache::clear>("clear"),
