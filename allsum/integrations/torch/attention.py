@@ -22,17 +22,37 @@ _TENSOR_ARGUMENTS = 9  # of `_attention`: from q to seed
 
 # The arguments that every op here has: sinks, bias, alibi_slopes, seed, and then those of `_config`.
 Options = tuple[
-    Tensor | None, Tensor | None, Tensor | None, Tensor | None, str, float | None, Sequence[int], float | None, float
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    str,
+    float | None,
+    Sequence[int],
+    float | None,
+    float,
+    bool,
 ]
 
 
 @functools.lru_cache(1024)
 def _config(
-    causal: Any, softmax_scale: float | None, left: int, right: int, softcap: float | None, dropout_p: float
+    causal: Any,
+    softmax_scale: float | None,
+    left: int,
+    right: int,
+    softcap: float | None,
+    dropout_p: float,
+    invariant: bool,
 ) -> FlashAttentionConfig:
     window = None if left == right == _OPEN else (None if left == _OPEN else left, None if right == _OPEN else right)
     return FlashAttentionConfig(
-        causal=causal or False, softmax_scale=softmax_scale, window=window, softcap=softcap, dropout_p=dropout_p
+        causal=causal or False,
+        softmax_scale=softmax_scale,
+        window=window,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        invariant=invariant,
     )
 
 
@@ -48,6 +68,7 @@ def _options(
     window: Window | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
+    invariant: bool = False,
 ) -> Options:
     if bias is not None or alibi_slopes is not None:
         for name, tensor in (("bias", bias), ("alibi_slopes", alibi_slopes)):
@@ -69,7 +90,18 @@ def _options(
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=q.device)
     if sinks is not None and sinks.is_floating_point():
         sinks = sinks.float()  # a model keeps them in the dtype of its weights
-    return sinks, bias, alibi_slopes, seed, _ALIGNMENTS[causal], softmax_scale, reach, softcap, dropout_p
+    return (
+        sinks,
+        bias,
+        alibi_slopes,
+        seed,
+        _ALIGNMENTS[causal],
+        softmax_scale,
+        reach,
+        softcap,
+        dropout_p,
+        bool(invariant),
+    )
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -103,10 +135,11 @@ def _attention(
     window: Sequence[int],
     softcap: float | None,
     dropout_p: float,
+    invariant: bool,
     deterministic: bool,
     seq_first: bool,
 ) -> tuple[Tensor, Tensor]:
-    config = _config(causal, softmax_scale, *window, softcap, dropout_p)
+    config = _config(causal, softmax_scale, *window, softcap, dropout_p, invariant)
     attend: Any = kernels.flash_attention if cu_seqlens_q is None else kernels.flash_attention_varlen
     offsets = () if cu_seqlens_q is None else (cu_seqlens_q, cu_seqlens_k)
     return attend(
@@ -149,6 +182,7 @@ def _attention_backward(
     window: Sequence[int],
     softcap: float | None,
     dropout_p: float,
+    invariant: bool,
     deterministic: bool,
     seq_first: bool,
 ) -> list[Tensor]:
@@ -162,7 +196,7 @@ def _attention_backward(
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
         return_dsinks=sinks is not None,
         out=tuple(_gradients(grad_out, output, lse, q, k, v, cu_seqlens_q, cu_seqlens_k, sinks)),
-        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p, invariant),
         bias=bias,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
@@ -207,6 +241,7 @@ def _attention_decode(
     window: Sequence[int],
     softcap: float | None,
     dropout_p: float,
+    invariant: bool,
     seq_first: bool,
 ) -> tuple[Tensor, Tensor]:
     return kernels.flash_attention_decode(
@@ -218,7 +253,7 @@ def _attention_decode(
         num_splits=num_splits,
         return_lse=True,
         out=None if seq_first else _results(q, k_cache, v_cache, False),
-        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p, invariant),
         bias=bias,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
@@ -244,6 +279,7 @@ def _attention_paged(
     window: Sequence[int],
     softcap: float | None,
     dropout_p: float,
+    invariant: bool,
     seq_first: bool,
 ) -> tuple[Tensor, Tensor]:
     return kernels.flash_attention_varlen(
@@ -251,7 +287,7 @@ def _attention_paged(
         block_table=block_table,
         cache_lengths=cache_lengths,
         return_lse=True,
-        config=_config(causal, softmax_scale, *window, softcap, dropout_p),
+        config=_config(causal, softmax_scale, *window, softcap, dropout_p, invariant),
         bias=bias,
         alibi_slopes=alibi_slopes,
         sinks=sinks,

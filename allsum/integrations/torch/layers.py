@@ -1,4 +1,4 @@
-"""The elementwise, row and matrix kernels, and their gradients."""
+"""The elementwise and row kernels, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -146,39 +146,3 @@ def _cross_entropy_backward(grad_loss: Tensor, logits: Tensor, targets: Tensor, 
 @gradient(cross_entropy, saves=_inputs)
 def _(grad: Tensor, logits: Tensor, targets: Tensor, ignore_index: int) -> Gradients:
     return [_cross_entropy_backward(grad, logits, targets, ignore_index)]
-
-
-def _product(a: Tensor, b: Tensor, *_: Any) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-1]))
-
-
-@op(_product, cast="narrow", operands=2)
-def gemm(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    return kernels.gemm(a, b, alpha=alpha)
-
-
-@op(_product, cast="narrow", operands=2)
-def gemm_batched(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    return kernels.gemm_batched(a, b, alpha=alpha)
-
-
-@gradient(gemm, saves=lambda inputs, output: (*inputs, inputs[0].requires_grad, inputs[1].requires_grad))
-@gradient(gemm_batched, saves=lambda inputs, output: (*inputs, inputs[0].requires_grad, inputs[1].requires_grad))
-def _(grad: Tensor, a: Tensor, b: Tensor, alpha: float, needs_a: bool, needs_b: bool) -> Gradients:
-    product = gemm if a.ndim == 2 else gemm_batched
-    return product(grad, b.mT, alpha) if needs_a else None, product(a.mT, grad, alpha) if needs_b else None
-
-
-@op(lambda x, weight, *_: _product(x, weight.T), cast="narrow", operands=3)
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return kernels.linear(x, weight, bias)
-
-
-@gradient(linear, saves=lambda inputs, output: (*inputs[:2], [x is not None and x.requires_grad for x in inputs]))
-def _(grad: Tensor, x: Tensor, weight: Tensor, needs: list[bool]) -> Gradients:
-    grad_rows, x_rows = (torch.atleast_2d(each).flatten(0, -2) for each in (grad, x))
-    return (
-        linear(grad, weight.T) if needs[0] else None,
-        gemm(grad_rows.T, x_rows) if needs[1] else None,
-        grad_rows.sum(0) if needs[2] else None,
-    )
