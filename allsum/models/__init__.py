@@ -1,8 +1,9 @@
 """A Llama split across ranks, on allsum's kernels and collectives alone."""
 
+from allsum.models.cache import Cache
 from allsum.models.checkpoint import Checkpoint
-from allsum.models.generation import generate
-from allsum.models.llama import Cache, Llama
+from allsum.models.generation import Completion, generate, generate_batch, score
+from allsum.models.llama import Llama
 from allsum.models.text import Tokenizer
 
-__all__ = ["Cache", "Checkpoint", "Llama", "Tokenizer", "generate"]
+__all__ = ["Cache", "Checkpoint", "Completion", "Llama", "Tokenizer", "generate", "generate_batch", "score"]

@@ -13,7 +13,10 @@ ARCHITECTURES = {
     "ministral": ["MinistralForCausalLM", "MistralForCausalLM"],  # also what a Mistral with layer_types is read as
     "qwen2": ["Qwen2ForCausalLM"],
     "qwen3": ["Qwen3ForCausalLM"],
+    "mixtral": ["MixtralForCausalLM"],
+    "qwen3_moe": ["Qwen3MoeForCausalLM"],
 }
+MOST_INVARIANT_RANKS = 8  # runs are chosen to suit up to so many. More runs make slower products
 ROTARY_SCALINGS = ("default", "linear", "llama3")
 
 # Fields that change what transformers computes, and the values of them that are built.
@@ -36,6 +39,28 @@ class Share(NamedTuple):
     vocabulary: range
 
 
+class Runs(NamedTuple):
+    """How many runs each rank holds of the two products that ranks sum."""
+
+    attention: tuple[int, ...]
+    inner: tuple[int, ...]
+
+
+class Mixture(NamedTuple):
+    """The feed-forward blocks that are mixtures of experts."""
+
+    layers: tuple[int, ...]
+    experts: int
+    chosen: int  # for each token
+    inner: int
+    normalizes: bool  # the chosen experts' weights, to a sum of 1
+    block: str
+    projections: tuple[str, str, str]  # gate, up and down
+
+    def names_of(self, expert: int) -> list[str]:
+        return [f"{self.block}.experts.{expert}.{projection}" for projection in self.projections]
+
+
 @dataclass(frozen=True)
 class Config:
     layers: int
@@ -52,6 +77,7 @@ class Config:
     biased: tuple[str, ...]  # how the names of the projections with a bias start
     normalizes_heads: bool  # of queries and keys, before they are turned
     tied: bool
+    mixture: Mixture | None
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -79,8 +105,9 @@ class Config:
             eps=_positive(fields, "rms_norm_eps"),
             frequencies=_frequencies(config.rope_parameters, head_dim),
             biased=_biased(fields),
-            normalizes_heads=config.model_type == "qwen3",
+            normalizes_heads=config.model_type in ("qwen3", "qwen3_moe"),
             tied=config.tie_word_embeddings,
+            mixture=_mixture(config),
         )
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -97,31 +124,57 @@ class Config:
         layer |= {f"{name}.bias": shape[:1] for name, shape in projections.items() if name.startswith(self.biased)}
         if self.normalizes_heads:
             layer |= dict.fromkeys(["self_attn.q_norm.weight", "self_attn.k_norm.weight"], (self.head_dim,))
+        layers = [layer] * self.layers
+        if mixture := self.mixture:
+            sparse = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+            sparse[f"{mixture.block}.gate.weight"] = mixture.experts, hidden
+            for gate, up, down in map(mixture.names_of, range(mixture.experts)):
+                sparse |= dict.fromkeys([f"{gate}.weight", f"{up}.weight"], (mixture.inner, hidden))
+                sparse[f"{down}.weight"] = hidden, mixture.inner
+            layers = [sparse if index in mixture.layers else layer for index in range(self.layers)]
         return {
             **dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (self.vocabulary, hidden)),
-            **{f"model.layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()},
+            **{f"model.layers.{i}.{name}": shape for i, each in enumerate(layers) for name, shape in each.items()},
             "model.norm.weight": (hidden,),
         }
 
-    def shares(self, ranks: int) -> list[Share]:
+    @property
+    def most_ranks(self) -> int:
+        return min(self.query_heads, self.inner, self.vocabulary)
+
+    def shares(self, ranks: int, runs: Runs | None = None) -> list[Share]:
         """Ranks divide the key heads. Where they outnumber those, several hold one and divide its query heads."""
-        if ranks > (most := min(self.query_heads, self.inner, self.vocabulary)):
+        if ranks > self.most_ranks:
             raise ValueError(
-                f"{ranks} ranks are too many for a model of {self.query_heads} attention heads; use at most {most}"
+                f"{ranks} ranks are too many for a model of {self.query_heads} attention heads; "
+                f"use at most {self.most_ranks}"
             )
         group = self.query_heads // self.key_heads
         if ranks <= self.key_heads:
-            heads = [(range(keys.start * group, keys.stop * group), keys) for keys in _divide(self.key_heads, ranks)]
+            heads = [(range(keys.start * group, keys.stop * group), keys) for keys in divide(self.key_heads, ranks)]
         else:
             heads = [
                 (range(key * group + queries.start, key * group + queries.stop), range(key, key + 1))
-                for key, holders in enumerate(_divide(ranks, self.key_heads))
-                for queries in _divide(group, len(holders))
+                for key, holders in enumerate(divide(ranks, self.key_heads))
+                for queries in divide(group, len(holders))
             ]
-        others = _divide(self.inner, ranks, _ALIGNMENT), _divide(self.vocabulary, ranks, _ALIGNMENT)
+        inners = divide(self.inner, ranks, self.inner // sum(runs.inner) if runs else _ALIGNMENT)
+        others = inners, divide(self.vocabulary, ranks, _ALIGNMENT)
         return [Share(*pair, inner, vocabulary) for pair, inner, vocabulary in zip(heads, *others, strict=True)]
 
+    def runs(self, ranks: int) -> Runs | None:
+        """Their totals are the same for any number of ranks, and so are the bits. None if a rank would split a run."""
+        counts = range(1, min(self.most_ranks, MOST_INVARIANT_RANKS) + 1)
+        run_heads = math.gcd(*(len(share.query_heads) for count in counts for share in self.shares(count)))
+        inner_runs = next(total for total in range(len(counts), self.inner + 1) if self.inner % total == 0)
+        heads = [len(share.query_heads) for share in self.shares(ranks)]
+        if ranks > inner_runs or any(count % run_heads for count in heads):
+            return None
+        return Runs(tuple(count // run_heads for count in heads), tuple(map(len, divide(inner_runs, ranks))))
+
     def require_prompt(self, prompt: Sequence[int]) -> None:
+        if not hasattr(prompt, "__len__") or not all(hasattr(token, "__index__") for token in prompt):
+            raise TypeError(f"the prompt is {prompt!r:.60}; expected a sequence of token ids")
         if not len(prompt):
             raise ValueError("the prompt has no tokens")
         if len(prompt) > self.context:
@@ -130,7 +183,7 @@ class Config:
             raise ValueError(f"the prompt holds token {outside[0]}, and the model's vocabulary is {self.vocabulary}")
 
 
-def _divide(length: int, parts: int, unit: int = 1) -> list[range]:
+def divide(length: int, parts: int, unit: int = 1) -> list[range]:
     unit = unit if length >= unit * parts else 1
     ends = [length // unit * part // parts * unit for part in range(parts)]
     return list(map(range, ends, [*ends[1:], length]))
@@ -156,8 +209,24 @@ def _biased(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """A model pays no heed to the flags of other types."""
     if fields["model_type"] == "qwen2":
         return "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
-    flags = {"llama": {"self_attn": "attention_bias", "mlp": "mlp_bias"}, "qwen3": {"self_attn": "attention_bias"}}
+    attention = {"self_attn": "attention_bias"}
+    flags = {"llama": attention | {"mlp": "mlp_bias"}, "qwen3": attention, "qwen3_moe": attention}
     return tuple(block for block, flag in flags.get(fields["model_type"], {}).items() if fields[flag])
+
+
+def _mixture(config: Any) -> Mixture | None:
+    if config.model_type not in ("mixtral", "qwen3_moe"):
+        return None
+    fields = config.to_dict() | {"num_experts": config.num_experts}  # which has two names
+    experts, chosen = _positive(fields, "num_experts"), _positive(fields, "num_experts_per_tok")
+    if chosen > experts:
+        raise ValueError(f"num_experts_per_tok in config.json is {chosen}; expected at most its {experts} experts")
+    layers = tuple(range(config.num_hidden_layers))
+    if config.model_type == "mixtral":
+        return Mixture(layers, experts, chosen, config.intermediate_size, True, "block_sparse_moe", ("w1", "w3", "w2"))
+    step, inner = _positive(fields, "decoder_sparse_step"), _positive(fields, "moe_intermediate_size")
+    layers = tuple(layer for layer in layers[step - 1 :: step] if layer not in config.mlp_only_layers)
+    return Mixture(layers, experts, chosen, inner, config.norm_topk_prob, "mlp", ("gate_proj", "up_proj", "down_proj"))
 
 
 def _windows(fields: Mapping[str, Any]) -> tuple[int | None, ...]:
@@ -165,6 +234,8 @@ def _windows(fields: Mapping[str, Any]) -> tuple[int | None, ...]:
     usual = "sliding_attention" if window else "full_attention"
     kinds = fields.get("layer_types") or [usual] * fields["num_hidden_layers"]
     built = {"full_attention": None} | ({"sliding_attention": window} if window else {})
+    if fields["model_type"] in ("mixtral", "qwen3_moe"):  # transformers gives all their layers one mask
+        built = {usual: window}
     if unknown := [kind for kind in kinds if kind not in built]:
         raise ValueError(
             f"layer_types in config.json has {unknown[0]!r}, which is not built with sliding_window {window}"

@@ -31,9 +31,11 @@ VARIANTS = {
 }
 
 
-def logits_on_ranks(folder, ranks, device, dtype="float32"):
+def logits_on_ranks(folder, ranks, device, dtype="float32", invariant=None):
+    checkpoint = Checkpoint(folder)
+
     def compute(comm, tokens=TOKENS, ends=ENDS):
-        model = Llama(comm, Checkpoint(folder), dtype)
+        model = Llama(comm, checkpoint, dtype, invariant=invariant)
         cache = Cache(model, len(tokens))
         cache.block_table = cache.block_table[:, ::-1].copy()
         pieces = np.split(np.array(tokens, np.int32), ends[:-1])

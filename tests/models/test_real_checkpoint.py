@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from allsum.models import Tokenizer
-from tests.models.helpers import COMMAND, greedy_tokens
+import allsum
+from allsum.models import Checkpoint, Llama, Tokenizer
+from tests.models.helpers import COMMAND, greedy_tokens, sampled_every_way
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain why the sky is blue."
@@ -35,3 +36,15 @@ def test_greedy_text_is_that_of_transformers(peer, ranks):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # other tests run beside this one
     result = subprocess.run(command, capture_output=True, text=True, timeout=280, env=environment)
     assert result.stdout == peer.text + "\n", result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_log_probabilities_have_the_same_bits_on_any_ranks_in_a_batch_and_from_score(peer, monkeypatch, dtype):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    checkpoint, prompts = Checkpoint(MODEL), [peer.prompt, peer.prompt[-7:]]
+
+    def sample(comm):
+        return sampled_every_way(Llama(comm, checkpoint, dtype), prompts, 32)
+
+    first, *others = (each for ranks in (1, 2, 3) for each in allsum.spawn(sample, ranks, device="cpu"))
+    assert others == [first] * 5
