@@ -81,6 +81,7 @@ def command(
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="How many tokens each run times.")] = 64,
     rounds: Annotated[int, typer.Option(min=1, help="How often allsum and transformers take turns.")] = 3,
+    invariant: Annotated[bool | None, typer.Option(help="The default is the model's.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     json: JsonOption = None,
     csv: CsvOption = None,
@@ -97,7 +98,7 @@ def command(
         torch = start_pytorch(gpu)
         sizes = dict(zip(_FIELDS, MODELS[model], strict=True)) | ({_FIELDS[0]: layers} if layers else {})
         peer = random_llama(comm.device, dtype, max_position_embeddings=prompt_tokens + _WARM_TOKENS + tokens, **sizes)
-        ours = Llama(comm, _SameWeights(peer), dtype)
+        ours = Llama(comm, _SameWeights(peer), dtype, invariant=invariant)
         prompt = torch.randint(ours.config.vocabulary, (1, prompt_tokens), device=comm.device)
 
         error = _logits_error(ours, peer, prompt)
@@ -114,7 +115,9 @@ def command(
     print(table_header(list(_COLUMNS.values())))
     for library, each in seconds.items():
         values = [library, each * 1e3, 1 / each, nbytes / each / 1e9, nbytes / each / rate]
-        report.rows.append({"model": model, "dtype": dtype, **dict(zip(_COLUMNS, values, strict=True))})
+        report.rows.append(
+            {"model": model, "dtype": dtype, "invariant": ours.invariant, **dict(zip(_COLUMNS, values, strict=True))}
+        )
         print(table_row(list(_COLUMNS.values()), values))
     speedup, valid = seconds["transformers"] / seconds["allsum"], error <= _MOST_ERROR
     report.summary.append({"speedup": speedup, "logits_error": error, "valid": valid})

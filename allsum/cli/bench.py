@@ -27,6 +27,8 @@ SUITES = {
     "simulate": "allsum.bench.cluster.scaling:command",
     "decode": "allsum.bench.decode:command",
     "kernels": "allsum.bench.kernels.suite:command",
+    "linear": "allsum.bench.kernels.products:command",
+    "experts": "allsum.bench.collectives.experts:command",
     "attention": "allsum.bench.attention.suite:command",
 }
 

@@ -56,7 +56,7 @@ def command(
     dtype = dtype or ("float32" if gpu is None else "bfloat16")
     if dtype not in _DTYPES:
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_DTYPES)}")
-    sizes = _parse_shapes(shapes or (_CPU_SHAPES if gpu is None else _GPU_SHAPES))
+    sizes = parse_shapes(shapes or (_CPU_SHAPES if gpu is None else _GPU_SHAPES), "--shapes")
     report = Report("kernels", json, csv, machine=describe_machine(gpu))
     torch = start_pytorch(gpu)
     from allsum.bench.kernels.trials import TRIALS, Setup
@@ -85,10 +85,10 @@ def command(
     return 1 if wrong else 0
 
 
-def _parse_shapes(text: str) -> list[tuple[int, int]]:
+def parse_shapes(text: str, flag: str) -> list[tuple[int, int]]:
     matches = [re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", shape.strip()) for shape in text.split(",")]
     if not all(matches):
-        raise ValueError(f"--shapes is {text!r}; expected ROWSxWIDTH, such as 32768x4096, or several with commas")
+        raise ValueError(f"{flag} is {text!r}; expected ROWSxWIDTH, such as 32768x4096, or several with commas")
     return [(int(match[1]), int(match[2])) for match in matches if match]
 
 
