@@ -35,6 +35,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("name", ["invariance", "experts"])
+def test_a_pages_first_example_runs(name):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)[1], {})
+
+
 def test_the_readme_example_runs(tmp_path):
     script = tmp_path / "example.py"
     script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
