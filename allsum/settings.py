@@ -60,10 +60,10 @@ def host_compiler() -> str:
     return _text("CXX") or "c++"
 
 
-def host_threads() -> int:
-    """How many threads a compiled CPU kernel may use. Launchers set OpenMP's variable, which may list nested levels."""
-    text, cores = (_text("OMP_NUM_THREADS") or "").partition(",")[0], len(os.sched_getaffinity(0))
-    return min(int(text), cores) if text.isdecimal() and int(text) else cores
+def most_host_threads() -> int | None:
+    """For a compiled CPU kernel. Launchers set OpenMP's variable, which may list nested levels."""
+    text = (_text("OMP_NUM_THREADS") or "").partition(",")[0]
+    return int(text) if text.isdecimal() else None
 
 
 def nccl_library() -> str | None:

@@ -121,7 +121,7 @@ def test_threads_and_a_forked_child_get_the_same_bits(monkeypatch):
     x, weight, _ = operands(20, 600, 256)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     expected = kernels.linear(x, weight, segments=2)
-    monkeypatch.setattr(cpu.settings, "host_threads", lambda: 4)
+    monkeypatch.setattr(cpu, "threads", lambda: 4)
 
     def check(_=None):
         assert_same_bits(kernels.linear(x, weight, segments=2), expected)

@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from allsum import kernels, settings
+from allsum import kernels
 from allsum.bench.collectives.options import parse_number
 from allsum.bench.command import CsvOption, JsonOption
 from allsum.bench.kernels.suite import parse_shapes
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
 from allsum.bench.timing import time_on_host
 from allsum.kernels.host import Block
+from allsum.kernels.segmented.cpu import threads
 
 WEIGHTS = "6144x4096,4096x14336,768x4096,4096x1792"  # of Llama 3 8B on one rank, and on eight
 COLD_BYTES = 256 << 20  # copies of a weight take turns until they add up to this, so that no cache holds one
@@ -68,7 +69,7 @@ def command(
     counts = [parse_number(count, "--rows", 1, 1 << 16) for count in rows.split(",")]
     shapes, normal = parse_shapes(weights, "--weights"), np.random.default_rng(0).standard_normal
     columns = list(_COLUMNS.values())
-    print(f"# {report.machine['cpu']}, {settings.host_threads()} threads, segments={segments}\n{table_header(columns)}")
+    print(f"# {report.machine['cpu']}, {threads()} threads, segments={segments}\n{table_header(columns)}")
     for shape in shapes:
         weight = normal(shape, np.float32)
         copies = [weight.copy() for _ in range(min(-(-COLD_BYTES // weight.nbytes), 1000))]

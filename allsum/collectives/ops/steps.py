@@ -28,7 +28,7 @@ class Steps:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error:
+        if error is not None:
             self._cache.state.interrupted(error)
 
     def run(self, name: str, x: Array, out: Array, sent: Any = None, received: Any = None) -> None:

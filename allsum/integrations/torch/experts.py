@@ -81,7 +81,7 @@ def dispatch(
     placement: Sequence[int] | None = None,
 ) -> tuple[Any, Route]:
     """`comm.dispatch`, with a gradient for `x`. A pair of values and scales has none."""
-    routing = _Routing(comm, expert_ids.clone(), num_experts, max_tokens, as_placement(placement))
+    routing = _Routing(comm, torch.as_tensor(expert_ids).clone(), num_experts, max_tokens, as_placement(placement))
     rows, route = _Dispatch.apply(x, routing) if isinstance(x, Tensor) else routing.dispatch(x)
     return rows, _RememberedRoute(**vars(route), routing=routing)
 

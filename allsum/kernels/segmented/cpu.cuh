@@ -22,8 +22,8 @@ constexpr int kTileRows = 6, kPanelVectors = kLanes == 8 ? 2 : 4, kPanel = kPane
 constexpr int64 kTaskRows = 22 * kTileRows, kTaskColumns = 256;
 constexpr int64 kPackedDepth = 4096 / kPanel;  // a packed panel takes half of L1
 constexpr int kMostStreamedRows = 4;           // for so few, packing the weight takes longer than multiplying by it
-constexpr int64 kLongRun = 1024;
-constexpr int64 kLeastSharedWork = 1 << 16;    // multiply-adds that repay a second thread
+constexpr int64 kLongRun = 1024;               // see `stream`
+constexpr int64 kLeastThreadWork = 1 << 16;    // the multiply-adds that repay another thread
 static_assert(kPackedDepth % kChunk == 0 && kTaskColumns % kPanel == 0);
 
 // cpu.py packs these structs.
@@ -166,12 +166,13 @@ template <class T, int Rows> void stream(const Product& task) {
       Floats totals[Rows] = {};
       int64 first = segment * run, end = first + run;
       auto add_chunks = [&](auto chunks) INLINED {
-        Floats sums[chunks][Rows] = {};
-        for_columns<T, chunks>(task.weight.from(0, column, 0), task.columns - column, first, std::min(first + kChunk, end), [&](int chunk, int64 k, Floats weights) INLINED {
+        constexpr int kChunks = decltype(chunks)::value;
+        Floats sums[kChunks][Rows] = {};
+        for_columns<T, kChunks>(task.weight.from(0, column, 0), task.columns - column, first, std::min(first + kChunk, end), [&](int chunk, int64 k, Floats weights) INLINED {
           UNROLLED for (int row = 0; row < Rows; ++row) sums[chunk][row] = multiply_add(x[row * depth + k], weights, sums[chunk][row]);
         });
-        UNROLLED for (int i = 0; i < chunks * Rows; ++i) totals[i % Rows] += sums[i / Rows][i % Rows];
-        first += chunks * kChunk;
+        UNROLLED for (int i = 0; i < kChunks * Rows; ++i) totals[i % Rows] += sums[i / Rows][i % Rows];
+        first += kChunks * kChunk;
       };
       // Each step of a sum waits for the last, so one row alone would be slower than memory. Short rows of float32 lose
       // more by being read out of order.
@@ -238,7 +239,7 @@ template <class T> void multiply(const Product& product) {
       first += blocks.back().count, all_rows += blocks.back().count;
     }
   }
-  const int64 threads = all_rows * product.columns * product.depth < kLeastSharedWork ? 1 : product.threads, row_blocks = blocks.size();
+  const int64 threads = std::min(all_rows * product.columns * product.depth / kLeastThreadWork, product.threads), row_blocks = blocks.size();
   int64 columns = kTaskColumns;
   // More tasks let the threads end together, but each packs its rows again.
   const int64 least_tasks = threads * (all_rows <= kMostStreamedRows ? 32 : 4);

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from allsum import settings
 from allsum.kernels.host import Block
+from allsum.launch.binding import this_machine
 from allsum.runtime.arrays import view
 from allsum.runtime.compiler import compile_for_host
 
@@ -32,6 +34,15 @@ def load(dtype: np.dtype[Any]) -> ctypes.CDLL:
     return ctypes.CDLL(str(compile_for_host(SOURCE.format(dtype=dtype.name), FLAGS)))
 
 
+@functools.cache
+def _quota() -> int:
+    return this_machine().quota()
+
+
+def threads() -> int:
+    return min(settings.most_host_threads() or _quota(), len(os.sched_getaffinity(0)))
+
+
 def _matrix(array: Block | None) -> tuple[int, ...]:
     """Axes that are missing have a stride of 0."""
     return _NULL if array is None else (view(array, "array")[0], *(0, 0, *array.strides)[-3:])
@@ -46,7 +57,7 @@ def multiply(
 ) -> None:
     """For matrices, or stacks of them. With `offsets`, only `weight` is a stack. A float32 `out` is not rounded."""
     groups = len(weight) if weight.ndim == 3 else 1
-    numbers = _matrix(offsets)[0], groups, x.shape[-1], segments if x.size else 1, settings.host_threads()
+    numbers = _matrix(offsets)[0], groups, x.shape[-1], segments if x.size else 1, threads()
     load(x.dtype).run_multiply(_output(bias, out) + struct.pack("13q", *_matrix(x), *_matrix(weight), *numbers))
 
 
