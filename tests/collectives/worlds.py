@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import signal
 import socket
 import struct
 import threading
@@ -40,7 +41,7 @@ def queues_for(backend):
 
 def _serve(world, address):
     with Client(address, authkey=address.encode()) as pipe:
-        pipe.send(world.rank)
+        pipe.send((world.rank, os.getpid()))
         while task := pipe.recv_bytes():
             function, size = cloudpickle.loads(task)
             comm = world.split(0 if world.rank < size else None)  # a fresh one, since tests break theirs
@@ -72,7 +73,8 @@ class Pool:
             self.thread = threading.Thread(target=serve, daemon=True)
             self.thread.start()
             pipes = [listener.accept() for _ in range(size)]
-        self.pipes = sorted(pipes, key=lambda pipe: pipe.recv())
+        ranks = dict(sorted((pipe.recv(), pipe) for pipe in pipes))
+        self.pipes, self._pids = list(ranks.values()), {pid for _, pid in ranks} - {os.getpid()}
         self.busy = False
 
     def run(self, function, size):
@@ -90,6 +92,11 @@ class Pool:
         return [value for value, _ in replies]
 
     def close(self):
+        if self.busy:  # a test has hung, and its ranks could spin for the rest of the suite
+            for pid in self._pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return
         for pipe in self.pipes:
             pipe.send_bytes(b"")
         self.thread.join(TIMEOUT_SECONDS)
@@ -121,7 +128,7 @@ class World:
 
     def close(self):
         pool, self._pool = self._pool, None
-        if pool and not pool.busy:
+        if pool:
             pool.close()
 
 

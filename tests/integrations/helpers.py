@@ -40,12 +40,13 @@ class Ranks:
     def run(self, function, backend="allsum", size=None, bound=False):
         """With `bound`, the group gets a `device_id`."""
         if self._pool is None or self._pool.busy:
+            self.close()
             self._pool = Pool({"cpu": "cpu-processes", "cuda": "gpu-processes"}[self.device], self.size)
         with tempfile.TemporaryDirectory() as folder:
             return self._pool.run(lambda comm: _in_group(comm, function, backend, folder, bound), size or self.size)
 
     def close(self):
-        if self._pool and not self._pool.busy:
+        if self._pool:
             self._pool.close()
 
 

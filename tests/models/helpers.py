@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from allsum.models import generate, generate_batch, score
-
 SIZES = {
     "hidden_size": 96,
     "intermediate_size": 200,
@@ -61,15 +59,3 @@ def greedy_tokens(peer, prompt, count):
     tokens = torch.tensor([prompt])
     result = peer.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False)
     return result[0, len(prompt) :].tolist()
-
-
-def sampled_every_way(model, prompts, count):
-    """The tokens and the bits of their log-probabilities, which must be alike in a batch, alone and from `score`."""
-    completions = generate_batch(model, prompts, count, seeds=range(len(prompts)))
-    (tokens, log_probs), (alone,) = completions[0], generate_batch(model, prompts[:1], count, seeds=[0])
-    assert (tokens, log_probs.tobytes()) == (alone.tokens, alone.log_probs.tobytes())
-    assert len(tokens) == count
-    assert list(generate(model, prompts[0], 3, seed=0)) == tokens[:3]
-    for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True):
-        assert score(model, prompt + tokens)[len(prompt) - 1 :].tobytes() == log_probs.tobytes()
-    return [(tokens, log_probs.tobytes()) for tokens, log_probs in completions]

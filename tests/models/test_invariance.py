@@ -13,7 +13,7 @@ import pytest
 import allsum
 from allsum.cli import main
 from allsum.models import Cache, Checkpoint, Llama, generate, generate_batch, generation, score
-from tests.models.helpers import edit_json, greedy_tokens, sampled_every_way, save_llama
+from tests.models.helpers import edit_json, greedy_tokens, save_llama
 from tests.models.test_llama import TOKENS, logits_on_ranks, on_one_rank, peer_logits
 
 PROMPTS = [TOKENS[:70], TOKENS[5:6], TOKENS[20:50]]
@@ -21,6 +21,18 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 20},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
 }
+
+
+def sampled_every_way(model, prompts, count):
+    """The tokens and the bits of their log-probabilities, which must be alike in a batch, alone and from `score`."""
+    completions = generate_batch(model, prompts, count, seeds=range(len(prompts)))
+    (tokens, log_probs), (alone,) = completions[0], generate_batch(model, prompts[:1], count, seeds=[0])
+    assert (tokens, log_probs.tobytes()) == (alone.tokens, alone.log_probs.tobytes())
+    assert len(tokens) == count
+    assert list(generate(model, prompts[0], 3, seed=0)) == tokens[:3]
+    for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True):
+        assert score(model, prompt + tokens)[len(prompt) - 1 :].tobytes() == log_probs.tobytes()
+    return [(tokens, log_probs.tobytes()) for tokens, log_probs in completions]
 
 
 def on_ranks(folder, ranks, function, dtype="float32"):

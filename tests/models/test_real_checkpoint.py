@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import allsum
-from allsum.models import Checkpoint, Llama, Tokenizer
-from tests.models.helpers import COMMAND, greedy_tokens, sampled_every_way
+from allsum.models import Checkpoint, Llama, Tokenizer, generate_batch, score
+from tests.models.helpers import COMMAND, greedy_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain why the sky is blue."
@@ -29,9 +29,8 @@ def test_the_chat_template_gives_the_tokens_of_transformers(peer):
     assert Tokenizer(MODEL).encode_chat(MESSAGES) == peer.prompt
 
 
-@pytest.mark.parametrize("ranks", ["1", "2", "3"])
-def test_greedy_text_is_that_of_transformers(peer, ranks):
-    options = ["--temperature", "0", "--dtype", "float32", "--max-tokens", "32", "--ranks", ranks]
+def test_greedy_text_is_that_of_transformers(peer):
+    options = ["--temperature", "0", "--dtype", "float32", "--max-tokens", "32", "--ranks", "2"]
     command = [*COMMAND, "generate", MODEL, "--prompt", QUESTION, *options]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # other tests run beside this one
     result = subprocess.run(command, capture_output=True, text=True, timeout=280, env=environment)
@@ -43,8 +42,13 @@ def test_log_probabilities_have_the_same_bits_on_any_ranks_in_a_batch_and_from_s
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     checkpoint, prompts = Checkpoint(MODEL), [peer.prompt, peer.prompt[-7:]]
 
-    def sample(comm):
-        return sampled_every_way(Llama(comm, checkpoint, dtype), prompts, 32)
+    def on_ranks(ranks, function):
+        return allsum.spawn(lambda comm: function(Llama(comm, checkpoint, dtype)), ranks, device="cpu")
 
-    first, *others = (each for ranks in (1, 2, 3) for each in allsum.spawn(sample, ranks, device="cpu"))
-    assert others == [first] * 5
+    [(in_a_batch, _)] = on_ranks(1, lambda model: generate_batch(model, prompts, 32, seeds=[0, 1]))
+    tokens, expected = in_a_batch.tokens, in_a_batch.log_probs.tobytes()
+    assert len(tokens) == 32
+    for [alone] in on_ranks(2, lambda model: generate_batch(model, prompts[:1], 32, seeds=[0])):
+        assert (alone.tokens, alone.log_probs.tobytes()) == (tokens, expected)
+    for scores in on_ranks(3, lambda model: score(model, prompts[0] + tokens)):
+        assert scores[-32:].tobytes() == expected

@@ -215,11 +215,15 @@ def test_engines_and_their_groups_leave_nothing_behind(engine_worlds):
             for _ in range(count):
                 with parent.split(0) as group, on_machines(group, "ab", "gloo") as comm:
                     comm.all_reduce(np.ones(4, "float32"))
-            deadline = time.monotonic() + 5  # for the last notices to leave. One receive awaits the next
-            while len(parent._control.group.engine.connections.unfinished) > 1 and time.monotonic() < deadline:
+            connections, deadline = parent._control.group.engine.connections, time.monotonic() + 5
+            while len(connections.unfinished) > 1 and time.monotonic() < deadline:  # one receive awaits the next notice
                 time.sleep(0.01)
             time.sleep(0.2)
-            return usage()[0], len(os.listdir("/proc/self/task"))
+            # The parent's engine stays open. It has a thread that listens, and chance decides how many others are idle.
+            kept = sum(thread.is_alive() for thread in list(connections.waiters.threads))
+            assert kept <= 4
+            counts = usage()[0]
+            return counts | {"threads": counts["threads"] - kept}, len(os.listdir("/proc/self/task")) - kept
 
         assert cycle(2) == cycle(10)
 
