@@ -41,7 +41,7 @@ class _Plan:
     allocations: tuple[_Allocation, ...]
     address_of: Callable[[Array], int]
     hazards: tuple[_Hazard, ...]
-    run: Runner | None  # None on the host, and when there is nothing to compute
+    run: Runner | None  # None where `on_host` computes, and when there is nothing to compute
     current_stream: Callable[[], Any] | None
     is_empty: bool
 
@@ -51,7 +51,8 @@ class Operation(call_path.Operation):
 
     `check(*inputs)` refuses bad operands and returns the shape and dtype of each result. `on_gpu(*inputs, *outputs)`
     returns a `Runner`. Both see `Operand`s, once for each set of layouts. `on_host(*inputs, *outputs, *numbers)`
-    computes on NumPy arrays. Without `on_gpu`, `check` must refuse a GPU's arrays.
+    computes on NumPy arrays. Without `on_gpu`, `check` must refuse a GPU's arrays. `plan_on_host` is like `on_gpu`, for
+    a compiled kernel on the CPU. It returns None for layouts that it leaves to `on_host`.
 
     An output may be the very elements of an input, unless `apart` names that input. Any other overlap goes through
     a temporary, which starts as a copy of the output with `reads_outputs`.
@@ -68,13 +69,14 @@ class Operation(call_path.Operation):
         outputs: int = 1,
         apart: Sequence[str] = (),
         reads_outputs: bool = False,
+        plan_on_host: Callable[..., Runner | None] = lambda *_: None,
     ) -> None:
         output_names = ["out"] if outputs == 1 else [f"out[{index}]" for index in range(outputs)]
         self._names = (*inputs, *optional, *output_names)
         self._required, self._inputs, self._outputs = len(inputs), len(inputs) + len(optional), outputs
         self._check, self._on_gpu, self._on_host = check, on_gpu, on_host
         self._replaceable = {index for index, name in enumerate(inputs) if name not in apart}
-        self._reads_outputs = reads_outputs
+        self._reads_outputs, self._plan_on_host = reads_outputs, plan_on_host
         super().__init__(self._names, outputs, MOST_PLANS)
 
     def split_outputs(self, out: Any) -> Arrays:
@@ -116,8 +118,11 @@ class Operation(call_path.Operation):
                 allocations.append(_Allocation(index, library.allocator(*result, first.gpu), for_stream))
                 operands[index] = Operand(self._names[index], contiguous_layout(first, *result))
         is_empty = not any(math.prod(shape) for shape, _ in results)
-        run = None if is_empty or first.gpu is None else self._plan_on_gpu(operands, detours)
-        current_stream = run and library.stream_reader(first.gpu)
+        run = current_stream = None
+        if first.gpu is not None and not is_empty:
+            run, current_stream = self._plan_on_gpu(operands, detours), library.stream_reader(first.gpu)
+        elif not (is_empty or detours):
+            run = self._plan_on_host(*operands)
         return _Plan(tuple(allocations), library.address, tuple(hazards), run, current_stream, is_empty)
 
     def _hazards(self, output: int, layouts: Sequence[Layout]) -> list[_Hazard]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import allsum
 from allsum.integrations import torch as ops
+from allsum.kernels.segmented.functions import linear_in
 
 
 def normal(seed, *shape):
@@ -54,6 +55,7 @@ def test_the_gradients_of_an_ordered_product_do_not_depend_on_the_threads(monkey
     inputs, results = (normal(0, 700, 96), normal(1, 700, 600), normal(2, 96, 600), normal(3, 96)), []
     for threads in ("1", "2"):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        linear_in.cache_clear()
         results.append(with_gradients(lambda *leaves: ops.linear(*leaves, segments=2), *inputs))
     torch.testing.assert_close(*results, atol=0, rtol=0)
     torch.testing.assert_close(results[0], with_gradients(functional.linear, *inputs), atol=2e-4, rtol=1e-5)

@@ -10,6 +10,7 @@ import pytest
 
 from allsum import kernels, to_device
 from allsum.kernels.segmented import cpu
+from allsum.kernels.segmented.functions import linear_in
 from allsum.runtime.compiler import compile_for_host
 from allsum.validation import reference_all_reduce
 from tests.kernels.helpers import (
@@ -23,6 +24,13 @@ from tests.kernels.helpers import (
     poisoned,
     random,
 )
+
+
+@pytest.fixture
+def new_plans():
+    """A plan keeps its kernel and its number of threads."""
+    yield linear_in.cache_clear
+    linear_in.cache_clear()
 
 
 def in_the_documented_order(x, weight, bias, segments):
@@ -74,12 +82,13 @@ def test_any_rows_and_columns_in_any_layout_have_the_bits_of_the_whole(dtype, se
 
 
 @pytest.mark.parametrize("lanes", [4, 16])
-def test_vectors_of_another_processor_give_the_same_bits(monkeypatch, lanes):
+def test_vectors_of_another_processor_give_the_same_bits(monkeypatch, new_plans, lanes):
     x, weight, bias = operands(9, 90, 3 * 150, "bfloat16")
     expected = kernels.linear(x, weight, bias, segments=3)
     source = f"#define ALLSUM_LANES {lanes}\n{cpu.SOURCE.format(dtype='bfloat16')}"
     library = ctypes.CDLL(str(compile_for_host(source, (*cpu.FLAGS, "-O1", "-Wno-psabi"))))
     monkeypatch.setattr(cpu, "load", lambda dtype: library)
+    new_plans()
     for rows in (1, 9):
         for layout in (weight, np.asfortranarray(weight)):
             assert_same_bits(kernels.linear(x[:rows], layout, bias, segments=3), expected[:rows])
@@ -117,11 +126,12 @@ def test_an_output_may_be_the_input():
     assert_same_bits(kernels.linear(x, weight, segments=3, out=x), expected)
 
 
-def test_threads_and_a_forked_child_get_the_same_bits(monkeypatch):
+def test_threads_and_a_forked_child_get_the_same_bits(monkeypatch, new_plans):
     x, weight, _ = operands(20, 600, 256)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     expected = kernels.linear(x, weight, segments=2)
     monkeypatch.setattr(cpu, "threads", lambda: 4)
+    new_plans()
 
     def check(_=None):
         assert_same_bits(kernels.linear(x, weight, segments=2), expected)

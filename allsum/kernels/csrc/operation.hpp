@@ -73,7 +73,7 @@ class Operation : public Object<Operation> {
       if (plan->run) addresses[index] = to_signed(call(plan->address_of, arrays[index]));
     }
     if (plan->run) {
-      launch(*plan, runtime::stream_handle(stream, plan->current_stream), addresses, numbers);
+      launch(*plan, plan->current_stream ? runtime::stream_handle(stream, plan->current_stream) : Ref(Py_None), addresses, numbers);
     } else if (!plan->is_empty) {
       call_method(self(), NAME("compute_on_host"), as_tuple(arrays), numbers, detours);
     }

@@ -67,7 +67,8 @@ def linear_in(segments: int) -> Operation:
         with as_matrices(x, out) as (rows, result):
             cpu.multiply(rows, weight, bias, result, segments)
 
-    return Operation(["x", "weight"], check, None, on_host, optional=["bias"], apart=["x", "weight"])
+    names, plan = ["x", "weight"], functools.partial(cpu.plan_linear, segments)
+    return Operation(names, check, None, on_host, optional=["bias"], apart=names, plan_on_host=plan)
 
 
 @functools.lru_cache(MOST_PLANS)
