@@ -1,4 +1,4 @@
-"""Matrix products: on the GPU cuBLAS, or matvec.py for one row, and NumPy's BLAS on the CPU."""
+"""Matrix products: on the GPU cuBLAS, or matvec.py for one row, and on the CPU NumPy's BLAS or segmented/."""
 
 import dataclasses
 import functools
