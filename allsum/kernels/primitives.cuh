@@ -62,6 +62,12 @@ DEVICE void wait_for_earlier_kernels() {
 
 // ---- Arithmetic. The fast functions are within 2 units of the last place, and flush subnormals.
 
+// Hides where a value came from, so that what follows from it is computed again instead of kept in registers.
+DEVICE uint32 afresh(uint32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

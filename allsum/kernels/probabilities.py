@@ -15,10 +15,19 @@ from allsum.runtime.dtypes import FLOAT32
 from allsum.runtime.streams import Stream
 
 _HEADER = "kernels/probabilities.cuh"
-SOFTMAX = RowKernel(_HEADER, "Softmax", Tuning(8, 64, 8, 8))
+SOFTMAX = RowKernel(_HEADER, "Softmax", Tuning(8, 64, 8, 8), ragged_tuning=Tuning(8, 64, 8, 4))
 SOFTMAX_BACKWARD = RowKernel(_HEADER, "SoftmaxBackward", Tuning(4, 64, 8, 8))
-CROSS_ENTROPY = RowKernel(_HEADER, "CrossEntropy", Tuning(8, 48, 16, 8, split_warps=64), numbers="q", per_row=(1, 2))
-CROSS_ENTROPY_BACKWARD = RowKernel(_HEADER, "CrossEntropyBackward", Tuning(8, 64, 8, 8), numbers="q", per_row=(1, 2))
+CROSS_ENTROPY = RowKernel(
+    _HEADER,
+    "CrossEntropy",
+    Tuning(8, 48, 16, 8, split_warps=64),
+    numbers="q",
+    per_row=(1, 2),
+    ragged_tuning=Tuning(8, 56, 16, 4, split_warps=16),
+)
+CROSS_ENTROPY_BACKWARD = RowKernel(
+    _HEADER, "CrossEntropyBackward", Tuning(8, 64, 8, 8), numbers="q", per_row=(1, 2), ragged_tuning=Tuning(8, 72, 8, 4)
+)
 
 _INDEX = Range("a 64-bit integer", lambda value: -(1 << 63) <= value < 1 << 63, whole=True)
 _LOWEST = np.finfo(np.float32).min

@@ -72,7 +72,9 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
   DEVICE uint32 thread() const { return RowScope == Scope::kLanes ? threadIdx.x % Lanes : part_ * blockDim.x + threadIdx.x; }
   DEVICE bool leads() const { return thread() == 0 && remaining_ > 0; }
   DEVICE bool holds(int v) const { return offset(v, 0) < remaining_; }
-  DEVICE bool may_skip_stores() const { return kUnaligned ? remaining_ + in_run() <= 0 : !holds(0); }
+
+  // In an unaligned row, a lane that holds nothing may still store its neighbour's last elements.
+  DEVICE bool may_skip_stores() const { return remaining_ + (kUnaligned ? int(threadIdx.x % Lanes) * kLength : 0) <= 0; }
 
   DEVICE bool holds_column(int64 column) const {
     int64 distance = column - first_;
@@ -85,12 +87,12 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
   static DEVICE int offset(int v, int i) { return v * Lanes * kLength + i * (kInterleaved ? Lanes : 1); }
 
   template <class U> DEVICE Held<U> load(Rows<const U> rows, Padding padding = Padding::kZero) const {
-    const U* own = rows[index] + first_;
+    const U* row = rows[index];
     Held<U> held;
     if constexpr (kUnaligned) {
-      Run<U>::load(held.vectors, own - in_run(), remaining_ + in_run(), thread() < Lanes, padding);
+      Run<U>::load(held.vectors, row, first_, remaining_, padding);
     } else {
-      UNROLL for (int v = 0; v < Vectors; ++v) held.vectors[v] = load<Access::kPlain>(own, v, padding);
+      UNROLL for (int v = 0; v < Vectors; ++v) held.vectors[v] = load<Access::kPlain>(row + first_, v, padding);
     }
     return held;
   }
@@ -110,10 +112,10 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
 
   // Stores `piece(v)` for each vector that this thread holds.
   template <class U, class Function> DEVICE void store_vectors(Rows<U> rows, Function piece) const {
-    U* own = rows[index] + first_;
     if constexpr (kUnaligned) {
-      Run<U>::store(own - in_run(), remaining_ + in_run(), piece);
+      if (!may_skip_stores()) Run<U>::store(rows[index], first_, remaining_, piece);
     } else {
+      U* own = rows[index] + first_;
       UNROLL for (int v = 0; v < Vectors; ++v) {
         auto is_inside = [&](int i) { return offset(v, i) < remaining_; };
         if constexpr (kInterleaved) piece(v).scatter_if(is_inside, own + offset(v, 0), Lanes);
@@ -171,9 +173,6 @@ template <class T, int Lanes, int Vectors, bool Ragged, Scope RowScope> class Ro
   static constexpr bool kParted = RowScope != Scope::kLanes && RowScope != Scope::kBlock;
 
   template <class U> using Run = UnalignedRun<U, kLength, Vectors>;
-
-  // The columns of its warp's run that come before this thread's first.
-  static DEVICE int in_run() { return threadIdx.x % Lanes * kLength; }
 
   template <Access How, class U> DEVICE Piece<U> load(const U* own, int v, Padding padding) const {
     if constexpr (kInterleaved) return Piece<U>::gather(own + offset(v, 0), Lanes, remaining_ - offset(v, 0), padding);

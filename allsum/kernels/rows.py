@@ -16,12 +16,12 @@ from allsum.kernels.operands import (
     require_shape,
 )
 from allsum.kernels.runner import KernelRunner
-from allsum.kernels.staging import scratch
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import Gpu, get_gpu
 from allsum.runtime.dtypes import DType
 from allsum.runtime.launch import Kernel, load_kernel
 from allsum.runtime.layout import merge_axes
+from allsum.runtime.temporaries import scratch
 
 Scope = Literal["Lanes", "Block", "Cluster", "Summarize", "Finish"]
 
@@ -100,10 +100,11 @@ class RowKernel:
     numbers: str = ""
     per_row: Sequence[int] = ()  # which operands have one value for each row
     shared: int | None = None  # which operand is one row for all, and so must be aligned
+    ragged_tuning: Tuning | None = None  # where shifting the vectors of a ragged row needs other figures
     persistent: bool = False  # whether its teams loop over the rows
 
     def tile(self, width: int, dtype: DType, clusters: bool) -> Tile:
-        return choose_tile(width, dtype, self.tuning, clusters)
+        return choose_tile(width, dtype, (is_ragged(width, dtype) and self.ragged_tuning) or self.tuning, clusters)
 
     def operation(self, arguments: Sequence[str]) -> str:
         return f"allsum::{self.name}<{', '.join(arguments)}>"

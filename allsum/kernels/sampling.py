@@ -48,7 +48,13 @@ class _Sampler(RowKernel):
 
 
 _HEADER = "kernels/sampling.cuh"
-ARGMAX = RowKernel(_HEADER, "Argmax", Tuning(8, 64, 16, 8, split_warps=128), per_row=[1])
+ARGMAX = RowKernel(
+    _HEADER,
+    "Argmax",
+    Tuning(8, 64, 16, 8, split_warps=128),
+    per_row=[1],
+    ragged_tuning=Tuning(8, 56, 16, 4, split_warps=128),
+)
 SAMPLE = _Sampler(_HEADER, "Sample", Tuning(1, 64, 16, 8), numbers="dqd", per_row=range(1, 6))
 
 

@@ -12,10 +12,6 @@ enum class Padding { kZero, kMinusInfinity };
 
 enum class Access { kPlain, kOnce, kConstant };  // as the loads in primitives.cuh
 
-template <int Count, int Words> DEVICE void drop_words_if(bool wanted, uint32 (&words)[Words]) {
-  UNROLL for (int w = 0; w < Words - Count; ++w) words[w] = wanted ? words[w + Count] : words[w];
-}
-
 template <class T, int Length> struct Vector {
   static constexpr int kBytes = Length * sizeof(T);
   static constexpr int kWords = (kBytes + 3) / 4;
@@ -46,23 +42,6 @@ template <class T, int Length> struct Vector {
     constexpr uint32 kMinusInfinity = sizeof(T) == 4 ? 0xff800000u : is_same<T, bfloat16> ? 0xff80ff80u : 0xfc00fc00u;
     Vector result;
     UNROLL for (int w = 0; w < kWords; ++w) result.words[w] = padding == Padding::kZero ? 0 : kMinusInfinity;
-    return result;
-  }
-
-  // The elements from `first` on of `low` followed by `high`. `first` is below `Length`.
-  static DEVICE Vector window(const Vector& low, const Vector& high, int first) {
-    static_assert(kWords == 4 || kWords == 8);
-    const int bytes = first * sizeof(T);
-    uint32 both[2 * kWords];
-    UNROLL for (int w = 0; w < kWords; ++w) both[w] = low.words[w], both[kWords + w] = high.words[w];
-    // Registers cannot be indexed, so the words move by one bit of the distance at a time.
-    if constexpr (kWords > 4) drop_words_if<4>(bytes & 16, both);
-    drop_words_if<2>(bytes & 8, both);
-    drop_words_if<1>(bytes & 4, both);
-    Vector result;
-    UNROLL for (int w = 0; w < kWords; ++w) {
-      result.words[w] = sizeof(T) == 4 ? both[w] : __funnelshift_r(both[w], both[w + 1], 8 * bytes);
-    }
     return result;
   }
 
