@@ -22,7 +22,7 @@ from allsum.runtime.devices import parse_device
 from allsum.runtime.dtypes import resolve_dtype
 from allsum.runtime.libraries import import_cupy
 
-_FIELDS = (
+FIELDS = (
     "num_hidden_layers",
     "hidden_size",
     "intermediate_size",
@@ -96,7 +96,7 @@ def command(
         model, dtype = model or ("135m" if gpu is None else "8b"), "float32" if gpu is None else "bfloat16"
         report = Report("decode", json, csv, machine=describe_machine(gpu))
         torch = start_pytorch(gpu)
-        sizes = dict(zip(_FIELDS, MODELS[model], strict=True)) | ({_FIELDS[0]: layers} if layers else {})
+        sizes = dict(zip(FIELDS, MODELS[model], strict=True)) | ({FIELDS[0]: layers} if layers else {})
         peer = random_llama(comm.device, dtype, max_position_embeddings=prompt_tokens + _WARM_TOKENS + tokens, **sizes)
         ours = Llama(comm, _SameWeights(peer), dtype, invariant=invariant)
         prompt = torch.randint(ours.config.vocabulary, (1, prompt_tokens), device=comm.device)

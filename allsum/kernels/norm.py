@@ -19,16 +19,16 @@ from allsum.kernels.operands import (
 )
 from allsum.kernels.operation import Operation
 from allsum.kernels.rows import RowKernel, RowLaunch, Tuning, power_of_two_at_least, require_rows
-from allsum.kernels.staging import scratch
 from allsum.runtime.arrays import Array
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import FLOAT32
 from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.streams import Stream
+from allsum.runtime.temporaries import scratch
 
 _HEADER = "kernels/norm.cuh"
-RMS_NORM = RowKernel(_HEADER, "RmsNorm", Tuning(8, 64, 8, 8), numbers="d", shared=1)
+RMS_NORM = RowKernel(_HEADER, "RmsNorm", Tuning(8, 64, 8, 8), numbers="d", shared=1, ragged_tuning=Tuning(8, 80, 8, 4))
 ADD_RMS_NORM = RowKernel(_HEADER, "AddRmsNorm", Tuning(4, 64, 8, 8), numbers="d", shared=2)
 RMS_NORM_BACKWARD = RowKernel(_HEADER, "RmsNormBackward", Tuning(4, 128, 16, 16), numbers="d", persistent=True)
 

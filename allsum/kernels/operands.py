@@ -22,6 +22,10 @@ Result: TypeAlias = tuple[Shape, DType]
 Runner: TypeAlias = Callable[[int, list[int], Sequence[Any]], None]  # takes a stream, pointers and numbers
 
 
+def divide_up(count: int, step: int) -> int:
+    return -(-count // step)
+
+
 def contiguous_layout(like: Layout, shape: Shape, dtype: DType) -> Layout:
     strides = tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
     return Layout(shape, strides, dtype, like.gpu, like.library)
@@ -64,6 +68,13 @@ class Operand:
             self.stage()
 
 
+def has_aligned_rows(operand: Operand) -> bool:
+    *outer, width = operand.shape
+    *outer_strides, stride = operand.layout.byte_strides
+    steps = (step for length, step in zip(outer, outer_strides, strict=True) if length > 1)
+    return stride == operand.dtype.itemsize and math.gcd(operand.residue, width * stride, *steps) % VECTOR_BYTES == 0
+
+
 def require_dtype(operand: Operand, allowed: Sequence[DType], reason: str = "") -> None:
     if operand.dtype not in allowed:
         expected = " or ".join(dict.fromkeys(map(str, allowed)))
@@ -79,11 +90,6 @@ def require_shape(operand: Operand, shape: Shape, source: Operand) -> None:
 def require_axes(operand: Operand, count: int, or_more: bool = False) -> None:
     if len(operand.shape) < count or (len(operand.shape) > count and not or_more):
         raise ValueError(f"{operand.name} has shape {operand.shape}; expected {count}{' or more' * or_more} axes")
-
-
-def require_host(operand: Operand, feature: str) -> None:
-    if operand.layout.gpu is not None:
-        raise ValueError(f"{operand.name} is on {operand.layout.device}, and {feature} is built only for the CPU")
 
 
 def require_floats(first: Operand, *others: Operand) -> None:

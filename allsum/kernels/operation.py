@@ -51,8 +51,8 @@ class Operation(call_path.Operation):
 
     `check(*inputs)` refuses bad operands and returns the shape and dtype of each result. `on_gpu(*inputs, *outputs)`
     returns a `Runner`. Both see `Operand`s, once for each set of layouts. `on_host(*inputs, *outputs, *numbers)`
-    computes on NumPy arrays. Without `on_gpu`, `check` must refuse a GPU's arrays. `plan_on_host` is like `on_gpu`, for
-    a compiled kernel on the CPU. It returns None for layouts that it leaves to `on_host`.
+    computes on NumPy arrays. `plan_on_host` is like `on_gpu`, for a compiled kernel on the CPU. It returns None for
+    layouts that it leaves to `on_host`.
 
     An output may be the very elements of an input, unless `apart` names that input. Any other overlap goes through
     a temporary, which starts as a copy of the output with `reads_outputs`.
@@ -62,7 +62,7 @@ class Operation(call_path.Operation):
         self,
         inputs: Sequence[str],
         check: Callable[..., Sequence[Result]],
-        on_gpu: Callable[..., Runner] | None,
+        on_gpu: Callable[..., Runner],
         on_host: Callable[..., None],
         *,
         optional: Sequence[str] = (),
@@ -138,7 +138,6 @@ class Operation(call_path.Operation):
             operand.align_elements()
         for index in detours:
             operands[index].stage()
-        assert self._on_gpu
         run = self._on_gpu(*operands)
         read = range(len(operands) if self._reads_outputs else self._inputs)
         return with_staging(run, operands, read=read, written=range(self._inputs, len(operands)))

@@ -1,51 +1,14 @@
-"""Temporary GPU memory, and the copies that let every kernel take any layout."""
+"""The copies that let every kernel take any layout."""
 
 import contextlib
 import math
-import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from allsum.kernels.operands import VECTOR_BYTES, Operand, Runner
 from allsum.kernels.walk import Walk
-from allsum.runtime.devices import call, get_gpu
-from allsum.runtime.dtypes import UINT8
 from allsum.runtime.layout import Layout
-from allsum.runtime.libraries import CUPY, import_cupy
-from allsum.runtime.streams import is_capturing
-
-_thread = threading.local()
-
-
-@contextlib.contextmanager
-def private_pool() -> Iterator[Any]:
-    """CuPy arrays and temporaries made in the block come from a new pool. Keep it as long as their graph."""
-    cupy = import_cupy()
-    pool = cupy.cuda.MemoryPool()
-    _thread.has_private_pool = True
-    try:
-        with cupy.cuda.using_allocator(pool.malloc):
-            yield pool
-    finally:
-        _thread.has_private_pool = False
-
-
-@contextlib.contextmanager
-def scratch(like: Any, nbytes: int, stream: int) -> Iterator[int]:
-    """The address of memory on the GPU of layout `like`, for the work that the block puts on `stream`."""
-    library = like.library
-    if library is CUPY and is_capturing(stream) and not getattr(_thread, "has_private_pool", False):
-        # CuPy's pool would hand the memory out again while the graph still writes to it. This way the graph owns it.
-        with get_gpu(like.gpu).current():
-            pointer = call("cuMemAllocAsync", max(nbytes, 1), stream)
-            try:
-                yield int(pointer)
-            finally:
-                call("cuMemFreeAsync", pointer, stream)
-    else:
-        named = None if stream == library.current_handle(like.gpu) else stream
-        memory = library.empty((nbytes,), UINT8, like.gpu, named)
-        yield library.address(memory)
+from allsum.runtime.temporaries import scratch
 
 
 def _plan_copy(source: Layout, target: Layout) -> Runner:

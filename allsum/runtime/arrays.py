@@ -123,6 +123,14 @@ def as_numpy(array: Array, name: str = "array") -> np.ndarray[Any, Any]:
     return raw_elements(pointer, layout, array).view(layout.dtype.numpy)
 
 
+def as_cupy(x: Array) -> Any:
+    """A view of any GPU array, in no order with its producer's stream. Float8 becomes uint8."""
+    (pointer, layout), cupy = view(x, "x"), import_cupy()
+    memory = cupy.cuda.UnownedMemory(pointer + layout.low, layout.high - layout.low, x, layout.gpu)
+    dtype = np.uint8 if layout.dtype.name.startswith("float8") else layout.dtype.numpy
+    return cupy.ndarray(layout.shape, dtype, cupy.cuda.MemoryPointer(memory, -layout.low), layout.byte_strides)
+
+
 def wrap_bytes(memory: Array, library: Library, shape: Shape, dtype: DType) -> Array:
     """Retype a flat NumPy or CuPy array of uint8, uncopied, as an array of `library`."""
     if library is not PYTORCH:

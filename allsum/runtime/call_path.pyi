@@ -99,7 +99,9 @@ class Operation:
 class Calls:
     """A subclass has `admit(collective)`, `check()`, `refuse_nested()` and `count_replays` (`ReplayCounts.add`)."""
 
-    def enter(self, transport: str, description: object, collective: bool, nbytes: int = 0, /) -> int:
+    def enter(
+        self, transport: str, description: object, collective: bool, nbytes: int = 0, captured: bool = False, /
+    ) -> int:
         """Note a call, and return its serial."""
     def alert(self) -> None:
         """From now on, each call first asks `admit`."""
@@ -143,7 +145,8 @@ class PlanCache:
     def __init__(self, calls: Calls, /) -> None: ...
     def run(self, call: tuple[Any, ...], stream: Any, /, *arrays: Any) -> Any:
         """Make the call, and return its outputs: None, one array, or a tuple. adapters.py gets what is not plain."""
-    def run_step(self, serial: int, call: tuple[Any, ...], stream: None, /, *arrays: Any) -> None: ...
+    def run_step(self, serial: int, replays: int, call: tuple[Any, ...], stream: int | None, /, *arrays: Any) -> None:
+        """Part of a call that has been noted. Its kernel adds to the word at `replays`, unless that is 0."""
     def set_segments(self, segments: tuple[Any, ...], /) -> None:
         """Say where the arrays lie that peers can address, each as a `Segment` of memory/segments.py."""
     def set_capture(self, table_for: Callable[[int, int], int] | None, /) -> None:

@@ -37,6 +37,11 @@ class KernelSource:
     expression: str
     prelude: str = ""  # C++ that follows the header, for aliases or a struct of options that `expression` names
     macros: tuple[str, ...] = ()  # definitions that precede the header, such as "ALLSUM_THREADS 320"
+    contracts: bool = True  # whether the compiler may fuse a product and a sum, which two kernels might do differently
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return _NVRTC_FLAGS if self.contracts else (*_NVRTC_FLAGS, "--fmad=false")
 
     @property
     def text(self) -> str:
@@ -88,7 +93,7 @@ def compile_for_gpu(source: KernelSource, arch: str, target: str = "cubin") -> B
         binary = _run_nvrtc(source, arch, target)
         path.write_bytes(json.dumps(dataclasses.asdict(binary) | {"code": None}).encode() + b"\n" + binary.code)
 
-    key = (source_digest(source.text), source.expression, arch, _NVRTC_FLAGS, _SIZE_PROBE, target, nvrtc_version())
+    key = (source_digest(source.text), source.expression, arch, source.flags, _SIZE_PROBE, target, nvrtc_version())
     description, _, code = cached_entry(key, ".kernel", build).content.partition(b"\n")
     return Binary(**json.loads(description) | {"code": code})
 
@@ -102,7 +107,7 @@ def _run_nvrtc(source: KernelSource, arch: str, target: str) -> Binary:
         getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
         return bytes(buffer)
 
-    flags = [flag.encode() for flag in (*_NVRTC_FLAGS, f"--gpu-architecture={arch}", f"--include-path={SOURCE_ROOT}")]
+    flags = [flag.encode() for flag in (*source.flags, f"--gpu-architecture={arch}", f"--include-path={SOURCE_ROOT}")]
     expression = source.expression.encode()
     probe = b"&allsum_probe<allsum_parameter_bytes<decltype(%b)>>" % expression
     _, program = nvrtc.nvrtcCreateProgram((source.text + _SIZE_PROBE).encode(), b"kernel.cu", 0, [], [])

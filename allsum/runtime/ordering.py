@@ -14,6 +14,7 @@ from allsum.runtime.devices import Gpu, call, driver, driver_library, raise_fail
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
 _NOT_READY, _RELAXED_CAPTURE, _WAIT_EXTERNAL = 600, 2, 1  # of CUresult, CUstreamCaptureMode and CUevent_wait_flags
 _SET_DEPENDENCIES = 1  # of CUstreamUpdateCaptureDependencies_flags
+_HIGHEST_PRIORITY = -100  # the driver raises it to the highest that there is
 _MOST_CAPTURES = 64  # nothing tells when a capture ends, so the oldest are taken to have
 
 
@@ -21,9 +22,10 @@ def new_event() -> int:
     return int(call("cuEventCreate", driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
 
-def new_stream() -> int:
-    """A stream of the current GPU that does not synchronize with the default one."""
-    return int(call("cuStreamCreate", driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+def new_stream(urgent: bool = False) -> int:
+    """A stream of the current GPU that does not synchronize with the default one. An urgent one's blocks go first."""
+    flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+    return int(call("cuStreamCreateWithPriority", flags, _HIGHEST_PRIORITY if urgent else 0))
 
 
 def join(gpu: Gpu, waiter: int, awaited: int, event: int) -> None:

@@ -38,11 +38,11 @@ class Case:
     expected_of: dict[str, Sequence[Any]] = field(default_factory=dict)  # contenders that have other inputs
 
 
-def _labels(case: str, phase: str, batch: int, length: int, dim: int, causal: bool = False) -> dict[str, Any]:
+def labels_of(case: str, phase: str, batch: int, length: int, dim: int, causal: bool = False) -> dict[str, Any]:
     return {"case": case, "pass": phase, "batch": batch, "length": length, "dim": dim, "causal": causal}
 
 
-def _normal(torch: Any, count: int, shape: tuple[int, ...], dtype: Any) -> list[Any]:
+def normal(torch: Any, count: int, shape: tuple[int, ...], dtype: Any) -> list[Any]:
     return [torch.randn(shape, dtype=dtype, device="cuda") for _ in range(count)]
 
 
@@ -52,21 +52,21 @@ def _pytorch(torch: Any, backend: str, *arrays: Any, **options: Any) -> list[Any
         return [torch.nn.functional.scaled_dot_product_attention(*arrays, **options)]
 
 
-def _plain(torch: Any, q: Any, k: Any, v: Any, grad_out: Any = None, *, causal: bool = False) -> list[Any]:
+def plain(torch: Any, q: Any, k: Any, v: Any, grad_out: Any = None, *, causal: bool = False) -> list[Any]:
     """The output of one head in float64 on the GPU, followed by its gradients if `grad_out` is given."""
     q, k, v = leaves = [x.detach().double().requires_grad_() for x in (q, k, v)]
     scores = q @ k.T * q.shape[-1] ** -0.5
     if causal:
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1 + len(k) - len(q)), -torch.inf)
     output = scores.softmax(-1) @ v
     return [output.detach(), *(() if grad_out is None else torch.autograd.grad(output, leaves, grad_out.double()))]
 
 
-def _last_head(array: Any) -> Any:
+def last_head(array: Any) -> Any:
     return array[-1, -1]
 
 
-def _teraflops(heads: int, length: int, dim: int, causal: bool) -> float:
+def teraflops(heads: int, length: int, dim: int, causal: bool) -> float:
     return 4e-12 * heads * length * length * dim / (2 if causal else 1)
 
 
@@ -74,13 +74,13 @@ def _both_passes(
     torch: Any, name: str, shape: tuple[int, ...], causal: bool, dtype: Any, peers: Sequence[str]
 ) -> Iterator[Case]:
     batch, heads, length, dim = shape
-    q, k, v, grad_out = _normal(torch, 4, shape, dtype)
-    expected = _plain(torch, *map(_last_head, (q, k, v, grad_out)), causal=causal)
-    work, tolerance = _teraflops(batch * heads, length, dim, causal), 1e-5 if dtype == torch.float32 else 1e-2
+    q, k, v, grad_out = normal(torch, 4, shape, dtype)
+    expected = plain(torch, *map(last_head, (q, k, v, grad_out)), causal=causal)
+    work, tolerance = teraflops(batch * heads, length, dim, causal), 1e-5 if dtype == torch.float32 else 1e-2
 
     def case(phase: str, work: float, contenders: dict[str, Any], expected: list[Any]) -> Case:
-        labels = _labels(name, phase, batch, length, dim, causal)
-        return Case(labels, work, "TFLOP/s", contenders, _last_head, expected, tolerance)
+        labels = labels_of(name, phase, batch, length, dim, causal)
+        return Case(labels, work, "TFLOP/s", contenders, last_head, expected, tolerance)
 
     forwards = {peer: functools.partial(_pytorch, torch, peer, q, k, v, is_causal=causal) for peer in peers}
     yield case("forward", work, {"allsum": lambda: [flash_attention(q, k, v, causal=causal)], **forwards}, expected[:1])
@@ -108,7 +108,7 @@ def grid(torch: Any, name: str = "grid", peers: Sequence[str] = ("cudnn", "flash
 
 def _packed(torch: Any, dim: int, causal: bool) -> Iterator[Case]:
     heads, last = GRID_WIDTH // dim, PACKED_LENGTHS[-1]
-    q, k, v, grad_out = arrays = _normal(torch, 4, (sum(PACKED_LENGTHS), heads, dim), torch.bfloat16)
+    q, k, v, grad_out = arrays = normal(torch, 4, (sum(PACKED_LENGTHS), heads, dim), torch.bfloat16)
     offsets = torch.tensor([0, *itertools.accumulate(PACKED_LENGTHS)], dtype=torch.int32, device="cuda")
     options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": causal}
     output, lse = flash_attention_varlen(q, k, v, return_lse=True, **options)
@@ -116,14 +116,14 @@ def _packed(torch: Any, dim: int, causal: bool) -> Iterator[Case]:
     def last_sequence(array: Any) -> Any:
         return array[-last:, -1]
 
-    expected = _plain(torch, *map(last_sequence, arrays), causal=causal)
-    work = sum(_teraflops(heads, length, dim, causal) for length in PACKED_LENGTHS)
+    expected = plain(torch, *map(last_sequence, arrays), causal=causal)
+    work = sum(teraflops(heads, length, dim, causal) for length in PACKED_LENGTHS)
     backward = functools.partial(flash_attention_backward, grad_out, q, k, v, output=output, lse=lse, **options)
     for phase, function, own_work, right in (
         ("forward", lambda: [flash_attention_varlen(q, k, v, **options)], work, expected[:1]),
         ("backward", backward, 2.5 * work, expected[1:]),
     ):
-        labels = _labels("packed", phase, len(PACKED_LENGTHS), max(PACKED_LENGTHS), dim, causal)
+        labels = labels_of("packed", phase, len(PACKED_LENGTHS), max(PACKED_LENGTHS), dim, causal)
         yield Case(labels, own_work, "TFLOP/s", {"allsum": function}, last_sequence, right)
 
 
@@ -139,16 +139,16 @@ def uneven(torch: Any) -> Iterator[Case]:
 
 def _float8_case(torch: Any, name: str, dim: int, causal: bool, products: bool) -> Case:
     batch, heads, length, _ = shape = (1, GRID_WIDTH // dim, GRID_TOKENS, dim)
-    wide = _normal(torch, 3, shape, torch.bfloat16)
+    wide = normal(torch, 3, shape, torch.bfloat16)
     narrow = [x.to(torch.float8_e4m3fn) for x in wide]
     contenders = {
         "allsum": lambda: [flash_attention(*narrow, causal=causal, float8_products=products)],
         "bfloat16": lambda: [flash_attention(*wide, causal=causal)],
     }
-    labels = _labels(name, "products" if products else "widened", batch, length, dim, causal)
-    expected, of_wide = (_plain(torch, *map(_last_head, arrays), causal=causal) for arrays in (narrow, wide))
-    work, tolerance = _teraflops(heads, length, dim, causal), 2**-4 if products else 1e-2  # one rounding to float8
-    return Case(labels, work, "TFLOP/s", contenders, _last_head, expected, tolerance, expected_of={"bfloat16": of_wide})
+    labels = labels_of(name, "products" if products else "widened", batch, length, dim, causal)
+    expected, of_wide = (plain(torch, *map(last_head, arrays), causal=causal) for arrays in (narrow, wide))
+    work, tolerance = teraflops(heads, length, dim, causal), 2**-4 if products else 1e-2  # one rounding to float8
+    return Case(labels, work, "TFLOP/s", contenders, last_head, expected, tolerance, expected_of={"bfloat16": of_wide})
 
 
 def float8(torch: Any, name: str = "float8") -> Iterator[Case]:
@@ -161,21 +161,26 @@ def float32(torch: Any) -> Iterator[Case]:
     yield from _both_passes(torch, "float32", (8, 32, 2048, 64), False, torch.float32, ["efficient"])
 
 
+def in_pages(torch: Any, arrays: Sequence[Any], page_size: int) -> tuple[Sequence[Any], Any]:
+    """Caches of shuffled pages, and their block table."""
+    batch, _, keys, _ = arrays[0].shape
+    order = torch.randperm(batch * keys // page_size, device="cuda")
+    caches = [x.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1)[order] for x in arrays]
+    return caches, order.argsort().int().view(batch, -1)
+
+
+def in_turn(caches: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    copies = -(-_DECODE_BYTES // sum(x.nbytes for x in caches))
+    return itertools.cycle([caches, *([x.clone() for x in caches] for _ in range(copies - 1))])
+
+
 def _decode_case(torch: Any, batch: int, keys: int, page_size: int | None) -> Case:
     heads, key_heads, dim = 32, 8, 128
     nbytes = 2 * batch * key_heads * keys * dim * 2
-    (q,) = _normal(torch, 1, (batch, heads, 1, dim), torch.bfloat16)
-    k, v = _normal(torch, 2, (batch, key_heads, keys, dim), torch.bfloat16)
+    (q,) = normal(torch, 1, (batch, heads, 1, dim), torch.bfloat16)
+    k, v = normal(torch, 2, (batch, key_heads, keys, dim), torch.bfloat16)
     lengths = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
-    ours, table = (k, v), None
-    if page_size:
-        order = torch.randperm(batch * keys // page_size, device="cuda")
-        ours = tuple(x.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1)[order] for x in ours)
-        table = order.argsort().int().view(batch, -1)
-
-    def in_turn(caches: tuple[Any, ...]) -> Iterator[list[Any]]:
-        return itertools.cycle([[x.clone() for x in caches] for _ in range(-(-_DECODE_BYTES // nbytes))])
-
+    ours, table = in_pages(torch, (k, v), page_size) if page_size else ((k, v), None)
     our_caches, their_caches = in_turn(ours), in_turn((k, v))
     folded = q.view(batch, key_heads, -1, dim)  # a group's heads as the queries of one head
 
@@ -185,9 +190,9 @@ def _decode_case(torch: Any, batch: int, keys: int, page_size: int | None) -> Ca
     contenders = {"allsum": lambda: [flash_attention_decode(q, *next(our_caches), lengths, block_table=table)]}  # type: ignore[call-arg]
     for backend, (form, queries) in itertools.product(("cudnn", "flash2"), {"grouped": q, "folded": folded}.items()):
         contenders[f"{backend}/{form}"] = functools.partial(peer, backend, queries)
-    labels = _labels("decode", "paged" if page_size else "contiguous", batch, keys, dim)
-    expected = _plain(torch, *map(_last_head, (q, k, v)))
-    return Case(labels, nbytes / 1e12, "TB/s", contenders, _last_head, expected, timing="graph")
+    labels = labels_of("decode", "paged" if page_size else "contiguous", batch, keys, dim)
+    expected = plain(torch, *map(last_head, (q, k, v)))
+    return Case(labels, nbytes / 1e12, "TB/s", contenders, last_head, expected, timing="graph")
 
 
 def decode(torch: Any) -> Iterator[Case]:
@@ -205,7 +210,7 @@ def cpu() -> Iterator[Case]:
     batch, heads, length, dim = CPU_SHAPE
     q, k, v = np.random.default_rng(0).standard_normal((3, *CPU_SHAPE), np.float32)
     contenders = {"allsum": lambda: [flash_attention(q, k, v)], "numpy": functools.partial(_plain_numpy, q, k, v)}
-    work, expected = 1e3 * _teraflops(heads, length, dim, False), [reference_attention(q, k, v)]
+    work, expected = 1e3 * teraflops(heads, length, dim, False), [reference_attention(q, k, v)]
     yield Case(
-        _labels("cpu", "forward", batch, length, dim), work, "GFLOP/s", contenders, np.asarray, expected, 1e-5, "host"
+        labels_of("cpu", "forward", batch, length, dim), work, "GFLOP/s", contenders, np.asarray, expected, 1e-5, "host"
     )

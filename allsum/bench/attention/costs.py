@@ -1,6 +1,7 @@
-"""What attention costs beside time: memory at long lengths, and the compile in the first call of a configuration."""
+"""What attention costs beside its own time: memory, a transfer's time, and the compile in a first call."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,10 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from allsum.bench.attention.cases import normal
+from allsum.bench.collectives.patterns import DELAY
 from allsum.bench.report import Row
+from allsum.bench.timing import time_on_gpu
+from allsum.collectives.ops.steps import SideStream
 from allsum.errors import AllsumError
 from allsum.kernels import flash_attention, flash_attention_backward
+from allsum.runtime.devices import get_gpu
+from allsum.runtime.launch import Launch, load_kernel
 
+_TRANSFER_BLOCKS, _TRANSFER_SHARE = 32, 0.8  # it holds so many multiprocessors, for this much of attention's time
 _FIRST_CALLS = """
 import time, cupy
 from allsum.kernels import flash_attention, flash_attention_backward
@@ -61,6 +69,28 @@ def cpu_memory() -> Iterator[Row]:
     return _memory_rows(
         "cpu-memory", np.random.default_rng(0).standard_normal((1, 1, 1 << 15, 64), np.float32), peak_of
     )
+
+
+def overlap(torch: Any) -> Iterator[Row]:
+    """The share of a transfer's time that attention hides. A kernel that idles stands in for the transfer."""
+    gpu, (q, k, v) = get_gpu(0), normal(torch, 3, (1, 16, 16384, 128), torch.bfloat16)
+    side, hold = SideStream(gpu), Launch(load_kernel(DELAY, gpu), "q", _TRANSFER_BLOCKS, 1024)
+
+    def seconds(attends: bool, naps: int) -> float:
+        def call() -> None:
+            side.order(side.handle, 0)
+            hold(side.handle, naps)
+            if attends:
+                flash_attention(q, k, v)
+            side.order(0, side.handle)
+
+        return statistics.median(time_on_gpu(call, calls=4, repeats=9))
+
+    seconds(True, 0)
+    alone = seconds(True, 0)
+    naps = round(1000 * _TRANSFER_SHARE * alone / seconds(False, 1000))
+    transfer = seconds(False, naps)
+    yield _row("overlap", "forward", *q.shape[2:], 100 * (alone + transfer - seconds(True, naps)) / transfer, "%")  # type: ignore[call-arg]
 
 
 def first_calls() -> Iterator[Row]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from allsum.bench.attention import cases, costs
+from allsum.bench.attention import cases, costs, serving
 from allsum.bench.command import CsvOption, JsonOption, PlotOption
 from allsum.bench.report import Column, Plot, Report, Row, describe_machine, table_header, table_row
 from allsum.bench.timing import time_on_gpu, time_on_host, time_streams
@@ -24,8 +24,8 @@ from allsum.runtime.devices import get_gpu, gpu_count
 _TURN_SECONDS, _SETTLING_SECONDS = 0.002, 0.5
 _ROUNDS, _HOST_ROUNDS = 30, 4
 _CALLS_PER_GRAPH = 8
-_LABELS = {"case": 10, "pass": 10, "batch": 5, "length": 6, "dim": 3, "causal": 6, "unit": 7}
-_PEERS = ("cudnn", "flash2", "efficient", "bfloat16", "numpy")
+_LABELS = {"case": 12, "pass": 10, "batch": 5, "length": 6, "dim": 3, "causal": 6, "unit": 7}
+_PEERS = ("cudnn", "flash2", "efficient", "bfloat16", "own", "numpy")
 
 
 def _import_torch() -> Any:
@@ -124,6 +124,11 @@ _SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "portable": _portable_grid,
     "uneven": lambda: map(measure, cases.uneven(_import_torch())),
     "float8": lambda: map(measure, cases.float8(_import_torch())),
+    "paged": lambda: map(measure, serving.paged_prefill(_import_torch())),
+    "step": lambda: map(measure, serving.step(_import_torch())),
+    "float8-cache": lambda: map(measure, serving.float8_caches(_import_torch())),
+    "invariant": lambda: map(measure, serving.invariant(_import_torch())),
+    "overlap": lambda: costs.overlap(_import_torch()),
     "sustained": _sustained,
     "float32": lambda: map(measure, cases.float32(_import_torch())),
     "memory": lambda: costs.gpu_memory(_import_torch()),

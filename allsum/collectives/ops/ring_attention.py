@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from allsum.collectives.health.wording import for_members, mismatch
+from allsum.collectives.ops.steps import SideStream
 from allsum.collectives.requests import whole_number
 from allsum.kernels import FlashAttentionConfig, FmhaProblem, flash_attention, flash_attention_backward, merge_attention
 from allsum.kernels.attention.config import band, resolve_config
 from allsum.runtime.arrays import Array, new_array, require_output, to_device, view
-from allsum.runtime.devices import Gpu, driver, get_gpu
+from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import FLOAT32, DType
 from allsum.runtime.libraries import Shape
-from allsum.runtime.ordering import join, new_event, new_stream
 from allsum.runtime.streams import Stream, stream_handle
 
 Pairs = list[tuple[Array, int]]
@@ -294,7 +294,7 @@ class _Ring:
             yield
             return
         if self.comm not in _side_streams:
-            _side_streams[self.comm] = _SideStream(get_gpu(self.layout.gpu))
+            _side_streams[self.comm] = SideStream(get_gpu(self.layout.gpu))
         side = _side_streams[self.comm]
         side.order(side.handle, self.stream)
         self.comm.exchange(sends, recvs, stream=side.handle)
@@ -325,16 +325,4 @@ def _accumulate(total: Array, tokens: slice, part: Array) -> None:
     span += part
 
 
-class _SideStream:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        with gpu.current():
-            self.handle, self._event = new_stream(), new_event()
-        weakref.finalize(self, driver().cuStreamDestroy, self.handle).atexit = False
-        weakref.finalize(self, driver().cuEventDestroy, self._event).atexit = False
-
-    def order(self, waiter: int, awaited: int) -> None:
-        join(self._gpu, waiter, awaited, self._event)
-
-
-_side_streams: "weakref.WeakKeyDictionary[Communicator, _SideStream]" = weakref.WeakKeyDictionary()
+_side_streams: "weakref.WeakKeyDictionary[Communicator, SideStream]" = weakref.WeakKeyDictionary()

@@ -2,29 +2,14 @@
 #pragma once
 
 #include "kernels/attention/primitives.cuh"
-
-#define ROLLED _Pragma("unroll 1")
+#include "kernels/tiles/rows.cuh"
 
 namespace allsum::attention {
 
 constexpr float kLog2e = 1.4426950408889634f;
 DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 DEVICE float not_a_number() { return bit_cast<float>(0x7fffffffu); }
-DEVICE int divide_up(int count, int step) { return (count + step - 1) / step; }
 DEVICE bool is_up_to(int64 value, int most) { return uint64(value) <= uint32(most); }  // from 0
-
-// An array with its strides in bytes, which are 0 along any axis that it lacks. `data` is null if there is no array.
-struct Tensor {
-  char* data;
-  int64 part_stride, batch_stride, head_stride, row_stride, column_stride;
-
-  DEVICE char* row(int batch, int head, int row, int part = 0) const {
-    return data + part * part_stride + batch * batch_stride + head * head_stride + row * row_stride;
-  }
-  template <class T> DEVICE T& at(int batch, int head, int index, int part = 0) const {
-    return *reinterpret_cast<T*>(row(batch, head, index, part));
-  }
-};
 
 // An array of 32-bit or 64-bit integers.
 struct Integers {
@@ -41,28 +26,31 @@ struct Integers {
 struct Boundary {
   int query, key;
   bool is_sound;
+  int long_tiles;  // of the long sequences before it
 };
 
 // The grid is every tile of every head of every sequence, each cut into `splits`.
 struct Schedule {
   int tiles, heads, sequences, splits;
   int section;  // heads that are worked on together: as many as keep their operands in L2
-  int spared, sparing;  // see `deal` in hopper/forward_loads.cuh
+  int pairs, spared, sparing;  // see hopper/dealing.cuh
 };
 
 // In step with launches.py.
 struct Call {
   Tensor q, k, v, output, lse, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale;
   Tensor grad_out, dq, dk, dv, statistics, dq_sum, dsinks_parts;
-  Tensor k_new, v_new;
+  Tensor k_new, v_new, parts;
   Integers cu_seqlens_q, cu_seqlens_k, cache_lengths, cache_starts, block_table, device_seed;
   Boundary* boundaries;  // null where one warp can hold them all
+  uint32* tickets;       // counts the works that persistent blocks have taken. Null where they take turns
   uint64 seed;
   float qk_descale, v_descale;
 
   int batch, query_heads, group;  // `group` query heads share each key head
   int queries, keys;              // of all sequences when packed; for a cache, the keys it has room for
   int new_keys, pages;
+  int short_queries;          // the most that a short sequence has
   int left, right, top_left;  // the window; a causal mask has right = 0
   float scale, softcap;
   uint32 drop_below;
@@ -71,6 +59,9 @@ struct Call {
 };
 
 enum class Bias { none, additive, boolean };
+
+// Packed queries over a cache go to two kernels, since a prompt and a single token need different tiles.
+enum class Takes { all, short_sequences, long_sequences };
 
 // Compile-time options, which each kernel's own struct overrides. Formats and tile sizes have no defaults.
 struct DefaultOptions {
@@ -83,6 +74,9 @@ struct DefaultOptions {
   static constexpr bool kPacked = false, kCached = false;  // lengths come from offsets; those of keys, from a cache
   static constexpr bool kCacheStarts = false;
   static constexpr bool kKeysReadOnce = false;
+  static constexpr bool kSplit = false;      // blocks share a tile's keys, and write parts for splits.cuh to merge
+  static constexpr bool kInvariant = false;  // keys are summed in the runs of runs.cuh
+  static constexpr Takes kTakes = Takes::all;
   using Page = uint32;                     // unsigned, so that one comparison checks an entry of the block table
   static constexpr int kPageSize = 0;      // 0 without a block table
   static constexpr int kHeadsPerTile = 1;  // query heads that take turns along the rows of a tile

@@ -2,7 +2,7 @@
 // or one split of those keys. Each warp owns whole rows, so weights go from one product to the next in registers.
 #pragma once
 
-#include "kernels/attention/scores.cuh"
+#include "kernels/attention/runs.cuh"
 
 namespace allsum::attention {
 
@@ -10,8 +10,8 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   using T = typename O::T;
   constexpr int kRows = O::kQueries / O::kWarps;
   wait_for_previous_kernel();
-  const Work work = find_work<O, Axis::queries, O::kQueries>(call, blockIdx.x);
-  if (!work.exists) return;
+  const ForwardWork work = find_forward_work<O>(call, blockIdx.x);
+  if (!work.exists || (O::kSplit && !work.tiles.size())) return;
   const Sequence& sequence = work.sequence;
   const QueryRows<O> rows{work.head * O::kHeadsPerTile, work.first};
   const int key_head = rows.first_head / call.group, own_row = warp() * kRows;
@@ -22,11 +22,17 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   load_tile<typename O::Q, O::kWarps, (O::kHeadsPerTile > 1)>(queries, query_rows);
 
   const float scale = score_scale<O>(call, sequence.batch, key_head);
-  OnlineSoftmax<O, kRows> softmax(scale, sequence.is_broken || lacks_a_page<O>(call, work));
+  OnlineSoftmax<O, kRows> softmax(scale, !O::kSplit && gives_nan<O>(call, sequence));
   Accumulator<kRows, O::kValueColumns> output = {};
+  EarlierRuns<O, kRows> earlier;
+  int run = 0;
 
   auto load = [&](int tile, int stage) { stages.load(stage, call, sequence, key_head, tile * O::kKeys); };
   auto attend = [&](int tile, int stage) {
+    if (O::kInvariant && tile > work.tiles.begin && run_end<O>(tile - 1) == tile) {
+      earlier.end_run(softmax, output, call, work, rows.from(own_row), run++, false);
+      softmax = {scale}, output = {};
+    }
     const ScoreBlock<O, kRows, O::kKeys> block{call, sequence, rows.from(own_row), tile * O::kKeys};
     if (block.is_outside_band()) return;
     const Flags<kRows> allowed = block.allowed();
@@ -43,13 +49,11 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
     }
     multiply_add<O::kKeys>(output, rounded_to<T>(scores), columns_of(stages.values(stage)));
   };
-  const Span tiles = rows.seen_keys(sequence, O::kQueries).tiles(O::kKeys);
-  pipeline<O::kStages>(tiles.piece(work.split, call.schedule.splits), load, attend);
+  pipeline<O::kStages>(work.tiles, load, attend);
   // Finding the work again is cheaper than keeping it in registers throughout.
-  const Work done = find_work<O, Axis::queries, O::kQueries>(call, afresh(blockIdx.x));
+  const ForwardWork done = find_forward_work<O>(call, afresh(blockIdx.x));
   const QueryRows<O> own{done.head * O::kHeadsPerTile, done.first + int(afresh(threadIdx.x) / 32) * kRows};
-  softmax.finish(output, call, done, own);
-  store_rows<typename O::Output>(output, [&](int row) { return own.in(call.output, done.sequence, row, done.split); });
+  if (earlier.end_run(softmax, output, call, done, own, run, true)) store_output(output, call, done.sequence, own);
 }
 
 // Writes new keys and values into the caches, a warp for each row. Where it cannot, `forward` gives NaN.

@@ -86,7 +86,7 @@ def _run(
     numbers = split_numbers(seed, descale, arrays)
     config = resolve_config(config, options)
     given = {name: array for name, array in arrays.items() if array is not None or name in _REQUIRED}
-    flags = bool(return_lse), seed is not None, descale is not None, bool(deterministic)
+    flags = bool(return_lse), seed is not None, descale is not None, bool(deterministic or config.invariant)
     operation = _operation(
         tuple(given), family, config, *flags, num_splits, variant, bool(return_dsinks), bool(seq_first)
     )
@@ -198,7 +198,13 @@ def flash_attention_varlen(
     """
     paged = block_table is not None or cache_lengths is not None
     if paged and (block_table is None or cache_lengths is None or cu_seqlens_k is not None):
-        raise TypeError("paged keys need both block_table and cache_lengths, and None for cu_seqlens_k")
+        given = {"block_table": block_table, "cache_lengths": cache_lengths, "cu_seqlens_k": cu_seqlens_k}
+        shapes = (
+            f"{name} {'is None' if x is None else f'has shape {view(x, name)[1].shape}'}" for name, x in given.items()
+        )
+        raise TypeError(
+            f"paged keys need both block_table and cache_lengths, and None for cu_seqlens_k: {', '.join(shapes)}"
+        )
     if cu_seqlens_q is None or (cu_seqlens_k is None and not paged):
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; expected two arrays of offsets")
     arrays = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}

@@ -7,9 +7,8 @@ import numpy as np
 
 from allsum.kernels.attention.cpu import Heads, Host, dropout_streams
 from allsum.kernels.attention.invocation import SCALES, Invocation, Numbers
-from allsum.kernels.attention.tiling import divide_up
 from allsum.kernels.attention.variants import neuromorphic_on_host, variant_inputs_on_host
-from allsum.kernels.operands import NOT_NEGATIVE
+from allsum.kernels.operands import NOT_NEGATIVE, divide_up
 
 _BY_QUERY = ("q", "output", "grad_out", "dq")
 _BY_KEY = ("k", "v", "dk", "dv")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from allsum.kernels.attention.config import FlashAttentionConfig, resolve_config
+from allsum.kernels.attention.dispatch import with_splits
 from allsum.kernels.attention.invocation import Invocation, Request, check_splits, split_numbers
 from allsum.kernels.attention.problem import Problem
 from allsum.kernels.operands import VECTOR_BYTES, Operand
@@ -35,7 +36,8 @@ class FmhaProblem(Problem):
 
         `cache_lengths`, `block_table` or `num_splits` make it a decode, and `grad_out` a backward pass.
         """
-        return cls(**vars(describe_arguments(q, k, v, config, arch, options).problem))
+        invocation = describe_arguments(q, k, v, config, arch, options)
+        return cls(**vars(with_splits(invocation.problem, invocation)))
 
 
 def describe_arguments(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig
 from allsum.kernels.attention.problem import MOST_HEAD_DIM, MOST_SPLITS, Problem
-from allsum.kernels.attention.tiling import automatic_splits
 from allsum.kernels.operands import (
     FLOATS,
     INTEGERS,
@@ -17,8 +16,8 @@ from allsum.kernels.operands import (
     Operand,
     Range,
     Result,
+    has_aligned_rows,
     require_dtype,
-    require_host,
 )
 from allsum.runtime.arrays import Array
 from allsum.runtime.devices import get_gpu
@@ -87,16 +86,28 @@ def check_splits(num_splits: Any) -> int | None:
     return None if num_splits is None else _SPLITS.number(num_splits, "num_splits")
 
 
-def has_aligned_rows(operand: Operand) -> bool:
-    *outer, width = operand.shape
-    *outer_strides, stride = operand.layout.byte_strides
-    steps = (step for length, step in zip(outer, outer_strides, strict=True) if length > 1)
-    return stride == operand.dtype.itemsize and math.gcd(operand.residue, width * stride, *steps) % VECTOR_BYTES == 0
+class CacheUnit(NamedTuple):
+    """The most bytes that divide the strides of a cache's pages and rows, and those strides and its span in them."""
+
+    nbytes: int
+    page_stride: int
+    row_stride: int
+    span: int
 
 
-def _has_positive_strides(operand: Operand) -> bool:
+def cache_unit(cache: Operand) -> CacheUnit:
+    (pages, _, rows, _), (page_bytes, _, row_bytes, _) = cache.shape, cache.layout.byte_strides
+    page_bytes, row_bytes = page_bytes * (pages > 1), row_bytes if rows > 1 else VECTOR_BYTES
+    unit = math.gcd(page_bytes, row_bytes) or 1
+    return CacheUnit(
+        unit, page_bytes // unit, row_bytes // unit, ((pages - 1) * page_bytes + rows * row_bytes) // unit + 1
+    )
+
+
+def _has_positive_strides(operand: Operand, is_cache: bool) -> bool:
     axes = zip(operand.shape, operand.layout.byte_strides, strict=True)
-    return all(stride > 0 for length, stride in axes if length > 1)
+    fits = not is_cache or 0 < cache_unit(operand).span < 1 << 31
+    return fits and all(stride > 0 for length, stride in axes if length > 1)
 
 
 def _swapped(axes: Shape) -> Shape:
@@ -176,11 +187,18 @@ class Invocation:
     def _check_dtypes(self) -> None:
         q, request = self.operands["q"], self.request
         require_dtype(q, FLOATS if request.family == "bwd" or request.variant else (*FLOATS, *FLOAT8S))
+        k = self.operands["k"]
+        self.float8_keys = (
+            k.dtype in FLOAT8S and q.dtype.itemsize == 2 and request.family != "bwd" and not request.variant
+        )
         for name in "kv":
-            quantized = request.variant == "edge" and f"{name}_scale" in self.operands
-            require_dtype(self.operands[name], [INT8 if quantized else q.dtype], "" if quantized else ", as q has")
-        if request.has_descale and q.dtype not in FLOAT8S:
-            raise TypeError(f"descale was given, and q has dtype {q.dtype}; expected float8 inputs")
+            if request.variant == "edge" and f"{name}_scale" in self.operands:
+                require_dtype(self.operands[name], [INT8])
+            else:
+                like = k if self.float8_keys else q
+                require_dtype(self.operands[name], [like.dtype], f", as {like.name} has")
+        if request.has_descale and k.dtype not in FLOAT8S:
+            raise TypeError(f"descale was given, and {k.name} has dtype {k.dtype}; expected float8 inputs")
 
     def _check_main_shapes(self) -> None:
         q, k, v = (self.operands[name].shape for name in "qkv")
@@ -233,8 +251,6 @@ class Invocation:
             self._require(self.queries or not self.new_keys, "new keys need at least one query", "k_new")
 
     def _check_options(self) -> None:
-        if self.config.invariant:
-            require_host(self.operands["q"], "invariant=True")
         self._require(self.request.has_seed or not self.config.dropout_p, "dropout needs a seed")
         self._require_array("seed", (*INTEGERS, UINT64), ())
         self._require_array("bias", (BOOL, *FLOATS), (*self.lse_result[0], self.keys), broadcast=True)
@@ -255,8 +271,10 @@ class Invocation:
     def _describe(self, arch: str) -> Problem:
         request, config, operands = self.request, self.config, self.operands
         sequences = max(self.batch, 1) if self.packed else 1
-        v = operands["v"]
-        problem = Problem(
+        v, caches = operands["v"], ("k", "v") if request.family == "fwd_splitkv" else ()
+        may_round = config.float8_products and not (config.invariant or caches)
+        rows = {name: operands[name] for name in _ROW_ARRAYS if name in operands}
+        return Problem(
             family=request.family,
             arch=arch,
             data_type=_DATA_TYPES[operands["q"].dtype],
@@ -279,9 +297,11 @@ class Invocation:
             quant_scale=request.has_descale or request.variant == "edge",
             page_size=self.page_size,
             use_paged_kv=self.page_size > 0,
-            float8_products=bool(config.float8_products) and operands["q"].dtype is FLOAT8S[0],
-            aligned=all(has_aligned_rows(operands[name]) for name in _ROW_ARRAYS if name in operands),
-            positive_strides=all(_has_positive_strides(operands[name]) for name in _ROW_ARRAYS if name in operands),
+            num_splits=request.num_splits or 1,
+            has_cache_starts="cache_starts" in operands,
+            invariant=bool(config.invariant),
+            float8_keys=self.float8_keys,
+            float8_products=bool(may_round) and operands["q"].dtype is FLOAT8S[0],
+            aligned=all(map(has_aligned_rows, rows.values())),
+            positive_strides=all(_has_positive_strides(operand, name in caches) for name, operand in rows.items()),
         )
-        splits = request.num_splits or automatic_splits(problem, self.multiprocessors)
-        return dataclasses.replace(problem, num_splits=splits)

@@ -3,23 +3,34 @@
 import dataclasses
 import math
 import struct
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 from allsum.kernels.attention.config import band, drop_threshold
 from allsum.kernels.attention.invocation import FLOAT8S, SCALES, Invocation
-from allsum.kernels.attention.program import Piece, Placed, Program, Step, Varying, integers, kernel_source, tensor
-from allsum.kernels.attention.tiling import columns, divide_up
+from allsum.kernels.attention.tiling import columns, rows_per_key_head, short_queries
+from allsum.kernels.operands import divide_up
+from allsum.kernels.tiles.program import Piece, Placed, Program, Step, Varying, integers, source_with_options, tensor
+from allsum.runtime.compiler import KernelSource
 from allsum.runtime.dtypes import BOOL, FLOAT16, INT32
 
 _TENSORS = (
     *("q", "k", "v", "output", "lse", "bias", "alibi_slopes", "sinks", *SCALES),
-    *("grad_out", "dq", "dk", "dv", "statistics", "dq_sum", "dsinks_parts", "k_new", "v_new"),
+    *("grad_out", "dq", "dk", "dv", "statistics", "dq_sum", "dsinks_parts", "k_new", "v_new", "parts"),
 )
 _INTEGERS = ("cu_seqlens_q", "cu_seqlens_k", "cache_lengths", "cache_starts", "block_table", "seed")
 _NUMBERS = Varying("Qff", lambda pointers, numbers: numbers)
 _WARP = 32
-_BOUNDARY_WORDS = 3  # `Boundary` in call.cuh
+_BOUNDARY_WORDS = 4  # `Boundary` in call.cuh
 _SECTION_BYTES = 16 << 20  # of L2, for what the blocks of a section all read; each half of an H100's holds a copy
+
+
+Takes: TypeAlias = Literal["all", "short_sequences", "long_sequences"]  # as in call.cuh
+
+
+def kernel_source(header: str, kernel: str, options: Mapping[str, object]) -> KernelSource:
+    source = source_with_options("attention", header, kernel, options)
+    return dataclasses.replace(source, contracts=not options.get("kInvariant"))
 
 
 class Schedule(NamedTuple):
@@ -28,6 +39,7 @@ class Schedule(NamedTuple):
     sequences: int
     splits: int
     section: int
+    pairs: int = 0
     spared: int = 0
     sparing: int = 0
 
@@ -41,6 +53,7 @@ class Launches:
 
     def __init__(self, invocation: Invocation) -> None:
         self.invocation, self.problem = invocation, invocation.problem
+        self.takes: Takes = "all"  # of the kernel that is being added
         operands = invocation.operands
         self.program = Program(operands["q"].layout, len(operands))
         self.row_axes, self.lse_axes = ("rhc", "hr") if invocation.packed else ("bhrc", "bhr")
@@ -57,20 +70,30 @@ class Launches:
             # With no axis, every offset of keys is the first one of queries: 0, which passes the kernels' checks.
             self.arrays["cu_seqlens_k"] = dataclasses.replace(self.arrays["cu_seqlens_q"], axes="")
 
-    def add_offset_check(self) -> None:
-        """More boundaries than a warp has lanes are checked once, ahead of the kernels that search them."""
-        count = self.invocation.batch + 2
-        if self.invocation.packed and count > _WARP:
+    def add_offset_check(self, tile_queries: int = 0) -> None:
+        """More boundaries than a warp has lanes are checked once, ahead of the kernels that search them.
+
+        So are any for a kernel of long sequences, since the check counts its tiles of `tile_queries`.
+        """
+        count, is_long = self.invocation.batch + 2, self.takes == "long_sequences"
+        if self.invocation.packed and (count > _WARP or is_long) and "boundaries" not in self.arrays:
             self.arrays["boundaries"] = self.program.workspace((count, _BOUNDARY_WORDS), INT32, "rc")
-            source = kernel_source("offsets.cuh", "check_offsets", {"kWarps": _WARP})
+            options = {"kTakes": f"Takes::{self.takes}", "kQueries": tile_queries} if is_long else {}
+            source = kernel_source("offsets.cuh", "check_offsets", {"kWarps": _WARP} | options)
             self.program.steps.append(Step(source, self.call(self.schedule(0, 0)), 1, _WARP, overlap=True))
 
     def tile_count(self, tokens: int, size: int) -> int:
         """For each head of each sequence, or of all packed sequences and the padding after them."""
-        return tokens // size + self.invocation.batch + 1 if self.invocation.packed else divide_up(tokens, size)
+        sequences = self.invocation.batch + 1
+        if self.takes == "short_sequences":
+            return divide_up(rows_per_key_head(self.problem), size)
+        if self.takes == "long_sequences":
+            sequences = min(sequences, tokens // (short_queries(self.problem) + 1))
+        return tokens // size + sequences if self.invocation.packed else divide_up(tokens, size)
 
     def schedule(self, tiles: int, heads: int, splits: int = 1, bytes_per_head: int = 0) -> Schedule:
         sequences = 1 if self.invocation.packed else self.invocation.batch
+        sequences += self.invocation.batch * (self.takes == "short_sequences")
         section = max(1, min(_SECTION_BYTES // max(bytes_per_head, 1), heads * sequences))
         return Schedule(tiles, heads, sequences, splits, section if bytes_per_head else 1)
 
@@ -83,9 +106,10 @@ class Launches:
         """The pieces of `Call` in call.cuh."""
         invocation, config, arrays = self.invocation, self.invocation.config, self.arrays | replaced
         geometry = struct.pack(
-            "10i2fIf7i",
+            "11i2fIf8i",
             *(invocation.batch, invocation.heads, invocation.heads // invocation.key_heads),
             *(invocation.queries, invocation.keys, invocation.new_keys, arrays["k"].operand.shape[0]),
+            short_queries(self.problem),
             *(*band(config), config.causal == "top_left"),
             *(invocation.scale, config.softcap or 0, drop_threshold(config), 1 / (1 - config.dropout_p)),
             *schedule,
@@ -93,7 +117,7 @@ class Launches:
         return [
             *(piece for name in _TENSORS for piece in tensor(arrays.get(name))),
             *(piece for name in _INTEGERS for piece in integers(arrays.get(name))),
-            arrays["boundaries"].slot if "boundaries" in arrays else bytes(8),
+            *(arrays[name].slot if name in arrays else bytes(8) for name in ("boundaries", "tickets")),
             _NUMBERS,
             geometry,
         ]
@@ -109,10 +133,6 @@ class Launches:
             "kValueColumns": columns(self.problem.hdim_v),
             "kPacked": self.problem.group_mode,
         }
-
-    def forward_options(self) -> dict[str, object]:
-        """The other passes find the sinks in the lse."""
-        return self.shape_options() | self.score_options() | {"kSinks": self.problem.has_sinks}
 
     def score_options(self) -> dict[str, object]:
         """Those of `DefaultOptions` that scores.cuh reads."""

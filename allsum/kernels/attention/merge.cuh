@@ -1,7 +1,7 @@
 // Combines attention over disjoint sets of keys, or plainly sums the parts of a gradient. A warp takes each row, and
 // reads all of it before it writes, so the result may replace one of the parts.
 //
-// A decode has few rows and many parts, so latency is all that its merge costs. With `PartLanes` above 1, a warp takes
+// The gradient of the sinks has few rows and many parts, so latency is all that it costs. With `PartLanes` above 1, a warp takes
 // only a few columns of a row, and its lanes share the parts, so that every load is in flight at once.
 #pragma once
 

@@ -10,11 +10,19 @@ import numpy as np
 from allsum.kernels.attention.config import BLOCK_SIZE
 from allsum.kernels.attention.cpu import RunningSoftmax
 from allsum.kernels.attention.problem import MOST_HEAD_DIM
-from allsum.kernels.attention.program import Placed, Program, Step, cpp_value, tensor
-from allsum.kernels.attention.tiling import divide_up
-from allsum.kernels.operands import FLOATS, Operand, Result, Runner, require_alike, require_dtype, require_shape
+from allsum.kernels.operands import (
+    FLOATS,
+    Operand,
+    Result,
+    Runner,
+    divide_up,
+    require_alike,
+    require_dtype,
+    require_shape,
+)
 from allsum.kernels.operation import Operation
 from allsum.kernels.probabilities import softmax
+from allsum.kernels.tiles.program import Placed, Program, Step, cpp_value, tensor
 from allsum.runtime.arrays import Array, view
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.dtypes import FLOAT32

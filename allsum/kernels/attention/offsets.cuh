@@ -28,11 +28,28 @@ DEVICE Boundary check_in_warp(const Call& call, int index) {
   return raised({query, key, true}, running_max(max(query, 0)), running_max(max(key, 0)));
 }
 
-DEVICE Boundary from_lane(Boundary own, int source) {
+DEVICE Boundary boundary_in_lane(Boundary own, int source) {
   return {from_lane(own.query, source), from_lane(own.key, source), bool(lanes_where(own.is_sound) >> source & 1)};
 }
 
-// One block fills `call.boundaries`, ahead of the other kernels.
+// Numbers the tiles of the long sequences, so that their kernel spends nothing on the short ones.
+template <class O> DEVICE void count_long_tiles(const Call& call) {
+  __shared__ int of_warp[O::kWarps];
+  int reached = 0;
+  for (int first = 0; first <= call.batch; first += 32 * O::kWarps) {
+    const int index = first + threadIdx.x;
+    const int queries = index <= call.batch ? call.boundaries[index + 1].query - call.boundaries[index].query : 0;
+    const int so_far = running_sum(queries > call.short_queries ? divide_up(queries, O::kQueries) : 0);
+    if (lane() == 31) of_warp[threadIdx.x / 32] = so_far;
+    sync_block();
+    const int by_warps = running_sum(of_warp[lane()]), before = from_lane(by_warps - of_warp[lane()], warp());
+    if (index <= call.batch) call.boundaries[index + 1].long_tiles = reached + before + so_far;
+    reached += from_lane(by_warps, 31);
+    sync_block();
+  }
+}
+
+// One block of 32 warps fills `call.boundaries`, ahead of the other kernels.
 template <class O> __global__ __launch_bounds__(32 * O::kWarps) void check_offsets(const Call call) {
   __shared__ Boundary last_of_warp[O::kWarps];
   wait_for_previous_kernel();
@@ -51,6 +68,7 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps) void check_offse
     reached = reached_by(O::kWarps);
     sync_block();
   }
+  if constexpr (O::kTakes == Takes::long_sequences) count_long_tiles<O>(call);
 }
 
 }  // namespace allsum::attention

@@ -1,63 +1,35 @@
 """Launches of the kernels in forward.cuh and backward.cuh, which run on sm_80 and later."""
 
-import dataclasses
-
 from allsum.kernels.attention import tiling
-from allsum.kernels.attention.launches import Launches
+from allsum.kernels.attention.forward import Forward
+from allsum.kernels.attention.launches import Launches, kernel_source
 from allsum.kernels.attention.merge import merge_step
-from allsum.kernels.attention.program import Piece, Step, kernel_source
-from allsum.kernels.attention.tiling import Tiles, divide_up
+from allsum.kernels.attention.problem import Problem
+from allsum.kernels.attention.tiling import Tiles
+from allsum.kernels.tiles.program import Piece, Step, options_of
 from allsum.runtime.dtypes import FLOAT32
 
 _HELPER_WARPS = 4
 
 
-def _tile_options(tiles: Tiles) -> dict[str, object]:
-    return {f"k{name.title()}": value for name, value in dataclasses.asdict(tiles).items()}
-
-
 def add_decode(launches: Launches) -> None:
-    """The query heads of a group share a tile, and so one read of their keys."""
-    problem = launches.problem
-    tiles = tiling.decode_tiles(problem, launches.invocation.config)
-    _add_forward(launches, tiles, problem.nhead_q // problem.nhead_k)
+    _add_forward(launches, tiling.decode_tiles(launches.problem, launches.invocation.config), shares_tiles=True)
+
+
+def forward_splits(problem: Problem, multiprocessors: int) -> int:
+    return tiling.forward_splits(problem, 2 * multiprocessors, 64)
 
 
 def add_forward(launches: Launches) -> None:
-    invocation = launches.invocation
-    _add_forward(launches, tiling.forward_tiles(launches.problem, invocation.config, invocation.multiprocessors), 1)
+    tiles = tiling.forward_tiles(launches.problem, launches.invocation.config, launches.invocation.multiprocessors)
+    _add_forward(launches, tiles, shares_tiles=False)
 
 
-def _add_forward(launches: Launches, tiles: Tiles, heads_per_tile: int) -> None:
-    invocation, problem, program, arrays = launches.invocation, launches.problem, launches.program, launches.arrays
-    cache = launches.formats(K="k", V="v") | {"kCached": "cache_lengths" in arrays}
-    cache |= {"kCacheStarts": "cache_starts" in arrays, "kPageSize": problem.page_size}
-    if table := arrays.get("block_table"):
-        cache["Page"] = f"u{table.operand.dtype}"
-    if invocation.new_keys:
-        rows = problem.batch * problem.nhead_k * invocation.new_keys
-        source = kernel_source("forward.cuh", "append", cache | {"kWarps": _HELPER_WARPS})
-        pieces = launches.call(launches.schedule(0, 0))
-        program.steps.append(Step(source, pieces, divide_up(rows, _HELPER_WARPS), _HELPER_WARPS, overlap=True))
-
-    splits, parts = problem.num_splits, {}
-    if splits > 1:
-        parts["output"] = program.workspace((splits, *invocation.output_result[0]), FLOAT32, "p" + launches.row_axes)
-        parts["lse"] = program.workspace((splits, *invocation.lse_result[0]), FLOAT32, "p" + launches.lse_axes)
-    options = launches.forward_options() | launches.formats(Q="q") | cache
-    options |= _tile_options(tiles) | {"kHeadsPerTile": heads_per_tile, "Output": (arrays | parts)["output"].cpp_format}
-    options["kKeysReadOnce"] = tiling.is_decode_shaped(problem)
-    schedule = launches.schedule(
-        launches.tile_count(invocation.queries * heads_per_tile, tiles.queries),
-        problem.nhead_q // heads_per_tile,
-        splits,
-        launches.key_bytes_per_query_head(),
-    )
-    source, shared_bytes = kernel_source("forward.cuh", "forward", options), tiling.forward_shared_bytes(problem, tiles)
-    pieces = launches.call(schedule, **parts)
-    program.steps.append(Step(source, pieces, schedule.blocks, tiles.warps, shared_bytes, overlap=True))
-    if parts:
-        program.steps.append(merge_step([parts["output"]], [parts["lse"]], arrays["output"], arrays.get("lse")))
+def _add_forward(launches: Launches, tiles: Tiles, shares_tiles: bool) -> None:
+    forward = Forward(launches, tiles.queries, tiles.keys, shares_tiles)
+    source = kernel_source("forward.cuh", "forward", forward.options | options_of(tiles))
+    pieces, shared_bytes = forward.call(forward.schedule), tiling.forward_shared_bytes(launches.problem, tiles)
+    forward.add(Step(source, pieces, forward.schedule.blocks, tiles.warps, shared_bytes, overlap=True))
 
 
 class Backward:
@@ -66,6 +38,7 @@ class Backward:
     def __init__(self, launches: Launches, tile_queries: int, tile_keys: int, dq_columns: int) -> None:
         invocation, problem, program, arrays = launches.invocation, launches.problem, launches.program, launches.arrays
         self._launches, self._tile_queries = launches, tile_queries
+        launches.add_offset_check()
         self._deterministic = invocation.request.deterministic
         self._by_queries = launches.schedule(launches.tile_count(invocation.queries, tile_queries), problem.nhead_q)
         rows = (self._by_queries.sequences, problem.nhead_q, self._by_queries.tiles * tile_queries)
@@ -117,7 +90,7 @@ class Backward:
         tiles = tiling.query_gradient_tiles(problem)
         count = launches.tile_count(launches.invocation.queries, tiles.queries)
         schedule = launches.schedule(count, problem.nhead_q, 1, launches.key_bytes_per_query_head())
-        options = launches.shape_options() | launches.score_options() | _tile_options(tiles)
+        options = launches.shape_options() | launches.score_options() | options_of(tiles)
         options |= launches.formats(Q="q", K="k", V="v", GradOut="grad_out", GradQ="dq")
         source = kernel_source("backward.cuh", "query_gradients", options | {"kPaddedQueries": self._tile_queries})
         shared_bytes = tiling.query_gradient_shared_bytes(problem, tiles)
@@ -128,7 +101,7 @@ def add_backward(launches: Launches) -> None:
     problem = launches.problem
     tiles = tiling.key_gradient_tiles(problem, launches.invocation.config)
     backward = Backward(launches, tiles.queries, tiles.keys, tiling.columns(problem.hdim_q))
-    options = backward.options | _tile_options(tiles) | launches.formats(Q="q", K="k", V="v", GradOut="grad_out")
+    options = backward.options | options_of(tiles) | launches.formats(Q="q", K="k", V="v", GradOut="grad_out")
     source = kernel_source("backward.cuh", "key_gradients", options)
     shared_bytes = tiling.key_gradient_shared_bytes(problem, tiles)
     backward.add_around(Step(source, backward.call(), backward.schedule.blocks, tiles.warps, shared_bytes))

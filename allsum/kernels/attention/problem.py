@@ -58,9 +58,12 @@ class Problem:
     num_splits: int = 1
     page_size: int = 0
     use_paged_kv: bool = False
-    float8_products: bool = False  # they are allowed, and the inputs are float8_e4m3fn
+    has_cache_starts: bool = False
+    invariant: bool = False
+    float8_keys: bool = False  # and values, beside queries of 16 bits
+    float8_products: bool = False  # they are allowed, and the inputs are float8_e4m3fn and no cache
     aligned: bool = True  # every row of every operand is contiguous, and starts and ends on a multiple of 16 bytes
-    positive_strides: bool = True  # no axis of those operands is reversed or broadcast
+    positive_strides: bool = True  # no axis of those operands is reversed or broadcast, and no cache has 2**31 rows
 
     def is_valid(self) -> bool:
         return find_fault(self) is None

@@ -177,7 +177,7 @@ template <class O, int Rows> struct OnlineSoftmax {
   static constexpr float kLift = sizeof(typename O::T) == 1 ? 6 / Exp::kLog2PerLevel : 0;
 
   Exp exp;
-  float base[kOwnRows], total[kOwnRows], correction[kOwnRows];  // `total` is this lane's share until `finish`
+  float base[kOwnRows], total[kOwnRows], correction[kOwnRows];  // `total` is this lane's share
   bool zero_fits = false;  // whether all of the warp's bases would do for a score of 0
 
   // A total that starts as NaN makes NaN of the output and the lse, and of any merge that they enter.
@@ -222,38 +222,6 @@ template <class O, int Rows> struct OnlineSoftmax {
 
   template <int Columns> DEVICE void rescale(Accumulator<Rows, Columns>& sum) const {
     sum.each([&](float& value, int r, int) { value *= correction[r]; });
-  }
-
-  // Adds a logit with no value to a row's whole `weight`. The sum of values must be multiplied by the result.
-  DEVICE float add_sink(int r, float& weight, float sink) {
-    const float before = base[r], level = sink * Exp::kLevelsPerNat;
-    base[r] = fmaxf(before, level);
-    const float shrink = fast_exp2((before - finite_base(r)) * Exp::kLog2PerLevel);
-    weight = weight * shrink + fast_exp2((level - finite_base(r)) * Exp::kLog2PerLevel);
-    return shrink;
-  }
-
-  // Divides the weighted sum of values by the total weight, and writes its log-sum-exp.
-  template <int Columns>
-  DEVICE void finish(Accumulator<Rows, Columns>& sum, const Call& call, const Work& work, QueryRows<O> rows) {
-    const Sequence& sequence = work.sequence;
-    float factor = O::kDropout ? call.keep_scale : 1;
-    if constexpr (O::kDescale) {
-      factor *= call.v_descale * head_scale(call, call.v_scale, sequence.batch, rows.first_head / call.group);
-    }
-    UNROLL for (int r = 0; r < kOwnRows; ++r) {
-      float weight = sum_over<4>(total[r]), own_factor = factor;
-      // Of several splits, the first takes the sink. Padding after packed sequences has none.
-      if (O::kSinks && work.split == 0 && sequence.batch < call.batch) {
-        own_factor *= add_sink(r, weight, call.sinks.at<float>(0, rows.head(row_of(r)), 0));
-      }
-      correction[r] = weight == 0 ? 0 : own_factor * fast_reciprocal(weight);
-      Row lse = rows.in(call.lse, sequence, row_of(r), work.split);
-      if (call.lse.data && lse.present && lane() % 4 == 0) {
-        lse.at<float>(0) = finite_base(r) * (1 / Exp::kLevelsPerNat) + fast_log2(weight) * (1 / kLog2e);
-      }
-    }
-    rescale(sum);
   }
 };
 

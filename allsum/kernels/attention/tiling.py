@@ -1,23 +1,23 @@
 """Tile sizes and split counts for the portable kernels. The defaults were measured on an H100."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from allsum.kernels.attention.config import MOST_TOKENS, FlashAttentionConfig
+from allsum.kernels.attention.config import FlashAttentionConfig
 from allsum.kernels.attention.problem import MOST_SPLITS, Problem
+from allsum.kernels.operands import divide_up
+from allsum.kernels.tiles.architectures import capability, shared_limit
 
 DECODE_ROWS = 64  # up to this many queries for each head of keys, reading the keys is most of the time
 
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # that one block may have
-_LEAST_SHARED_KIB = 99
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _SMALLEST, _LARGEST = 16, 128  # side of a tile: one tensor-core step, and the most that `Flags` covers
 
 _FEWEST_KEYS_PER_SPLIT = 128  # below this, writing and merging a part costs more than the split saves
-_MOST_KEYS_PER_SPLIT = 4096  # so that one long sequence among short ones does not run alone
-_MOST_WAVES = 8  # bounds the memory for parts
+MOST_KEYS_PER_SPLIT = 4096  # so that one long sequence among short ones does not run alone
+MOST_WAVES = 8  # bounds the memory for parts
+_SHORT_RUN, _SHORT_RUNS, _LONG_RUN = 1024, 4, 2048  # as in runs.cuh
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,13 @@ _BACKWARD = {
 _DECODE_STAGE_BYTES, _DECODE_STAGES = 16 << 10, 3
 
 
-def capability(arch: str) -> int:
-    """90 for "sm_90" and "sm_90a", and 0 for what is not an NVIDIA GPU."""
-    match = re.fullmatch(r"sm_([0-9]+)[af]?", arch)
-    return int(match[1]) if match else 0
-
-
-def shared_limit(problem: Problem) -> int:
-    return _SHARED_KIB.get(capability(problem.arch), _LEAST_SHARED_KIB) << 10
-
-
 def element_bytes(problem: Problem) -> int:
     """In shared memory, where float8 is widened."""
     return 4 if problem.data_type == "fp32" else 2
 
 
-def divide_up(count: int, step: int) -> int:
-    return -(-count // step)
+def has_float8(problem: Problem) -> bool:
+    return problem.data_type == "fp8" or problem.float8_keys
 
 
 def columns(dim: int) -> int:
@@ -102,7 +92,7 @@ def _default(table: dict[int, dict[int, Tiles]], problem: Problem) -> Tiles:
 
 def _shrink(problem: Problem, tiles: Tiles, shared_bytes: Callable[[Problem, Tiles], int]) -> Tiles:
     """Halve the longer side until the tiles fit in shared memory, and only then give up stages."""
-    while shared_bytes(problem, tiles) > shared_limit(problem):
+    while shared_bytes(problem, tiles) > shared_limit(problem.arch):
         if tiles.keys > _SMALLEST and 2 * tiles.keys >= tiles.queries:
             tiles = dataclasses.replace(tiles, keys=tiles.keys // 2)
         elif tiles.queries > _SMALLEST:
@@ -115,21 +105,33 @@ def _shrink(problem: Problem, tiles: Tiles, shared_bytes: Callable[[Problem, Til
 def _is_light(problem: Problem) -> bool:
     """Whether no option needs registers beside those of the plain kernel."""
     heavy = problem.bias_type == "elementwise" or problem.has_dropout or problem.quant_scale or problem.use_paged_kv
-    return problem.aligned and problem.data_type != "fp8" and not heavy
+    return problem.aligned and not has_float8(problem) and not heavy
 
 
 def rows_per_key_head(problem: Problem) -> int:
     return problem.seqlen_q * (problem.nhead_q // problem.nhead_k)
 
 
+def invariant_tiles(problem: Problem) -> Tiles:
+    """A row's bits follow the tile of keys. So it depends on no length, and on sm_90 it is the Hopper kernels'."""
+    keys = _default(_FORWARD, problem).keys
+    if capability(problem.arch) == 90 and element_bytes(problem) == 2 and max(problem.hdim_q, problem.hdim_v) <= 128:
+        keys = 128
+    return _shrink(problem, Tiles(64, keys, 4), forward_shared_bytes)
+
+
 def decode_tiles(problem: Problem, config: FlashAttentionConfig | None = None) -> Tiles:
     rows = _side(rows_per_key_head(problem), DECODE_ROWS)
+    if problem.invariant:  # warps without rows still share the loads
+        return invariant_tiles(problem)
     stage_keys = _DECODE_STAGE_BYTES // ((problem.hdim_q + problem.hdim_v) * element_bytes(problem))
     keys = _side((config and config.block_size_kv) or stage_keys, 64)
     return _shrink(problem, Tiles(rows, keys, rows // 16, _DECODE_STAGES), forward_shared_bytes)
 
 
 def forward_tiles(problem: Problem, config: FlashAttentionConfig, multiprocessors: int) -> Tiles:
+    if problem.invariant:
+        return invariant_tiles(problem)
     tiles = _default(_FORWARD, problem)
     rows_per_warp = tiles.queries // tiles.warps
     blocks = problem.batch * problem.nhead_q * divide_up(problem.seqlen_q, tiles.queries) * problem.num_splits
@@ -151,7 +153,9 @@ def key_gradient_tiles(problem: Problem, config: FlashAttentionConfig) -> Tiles:
     keys = _side(config.block_size_kv or tiles.keys, tiles.keys)
     warps = max(tiles.warps * keys // tiles.keys, min(queries // 16, tiles.warps))
     tiles = dataclasses.replace(tiles, queries=queries, keys=keys, warps=warps)
-    if key_gradient_shared_bytes(problem, tiles) > shared_limit(problem):  # fewer keys would mean more additions to dq
+    if key_gradient_shared_bytes(problem, tiles) > shared_limit(
+        problem.arch
+    ):  # fewer keys would mean more additions to dq
         tiles = dataclasses.replace(tiles, queries=min(queries, 32))
     # The warps stay as they are: they share the gradients of the keys, whatever the number of queries.
     return dataclasses.replace(_shrink(problem, tiles, key_gradient_shared_bytes), warps=warps)
@@ -163,28 +167,49 @@ def query_gradient_tiles(problem: Problem) -> Tiles:
 
 
 def is_decode_shaped(problem: Problem) -> bool:
-    if problem.group_mode and not (problem.use_paged_kv and problem.batch * DECODE_ROWS <= MOST_TOKENS):
+    if problem.group_mode and not problem.use_paged_kv:
         return False
     return problem.family != "bwd" and rows_per_key_head(problem) <= DECODE_ROWS
 
 
-def automatic_splits(problem: Problem, multiprocessors: int) -> int:
-    """How many blocks share the keys of each tile of queries: as many as fill whole waves of the GPU."""
-    if not capability(problem.arch) or not problem.batch * problem.seqlen_q:
-        return 1
-    keys = problem.seqlen_k
+def short_queries(problem: Problem) -> int:
+    """The most that a packed sequence may have, for a decode kernel to take it."""
+    return DECODE_ROWS // (problem.nhead_q // problem.nhead_k)
+
+
+def seen_keys(problem: Problem) -> int:
+    """The most that the queries of a sequence see."""
     if problem.window and problem.window[0] is not None:
-        keys = min(keys, problem.window[0] + problem.seqlen_q + (problem.window[1] or 0))
-    if is_decode_shaped(problem):
-        block_bytes = forward_shared_bytes(problem, decode_tiles(problem)) + _RESERVED_SHARED_BYTES
-        slots = multiprocessors * ((shared_limit(problem) + _RESERVED_SHARED_BYTES) // block_bytes)
-        blocks = problem.batch * problem.nhead_k
-        waves = min(divide_up(blocks * divide_up(keys, _MOST_KEYS_PER_SPLIT), slots), _MOST_WAVES)
-    elif problem.family == "fwd_splitkv":
-        slots, blocks, waves = 2 * multiprocessors, problem.batch * problem.nhead_q * divide_up(problem.seqlen_q, 64), 1
-    else:
-        return 1
-    return max(1, min(waves * slots // blocks, keys // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
+        return min(problem.seqlen_k, problem.window[0] + problem.seqlen_q + (problem.window[1] or 0))
+    return problem.seqlen_k
+
+
+def most_runs(problem: Problem) -> int:
+    """That the keys of a sequence of an invariant call lie in."""
+    short_keys = min(problem.seqlen_k, _SHORT_RUNS * _SHORT_RUN)
+    return divide_up(short_keys, _SHORT_RUN) + divide_up(problem.seqlen_k - short_keys, _LONG_RUN)
+
+
+def most_splits(problem: Problem) -> int:
+    """That repay their parts."""
+    if problem.invariant:
+        return max(1, min(most_runs(problem), divide_up(seen_keys(problem), _SHORT_RUN), MOST_SPLITS))
+    return max(1, min(seen_keys(problem) // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
+
+
+def decode_splits(problem: Problem, multiprocessors: int) -> int:
+    """As many as fill whole waves of the GPU."""
+    block_bytes = forward_shared_bytes(problem, decode_tiles(problem)) + _RESERVED_SHARED_BYTES
+    slots = multiprocessors * ((shared_limit(problem.arch) + _RESERVED_SHARED_BYTES) // block_bytes)
+    blocks = problem.batch * problem.nhead_k
+    waves = min(divide_up(blocks * divide_up(seen_keys(problem), MOST_KEYS_PER_SPLIT), slots), MOST_WAVES)
+    return max(1, min(waves * slots // blocks, most_splits(problem)))
+
+
+def forward_splits(problem: Problem, slots: int, tile_queries: int) -> int:
+    """A few new queries may have a long cache, and too few tiles for the `slots` that the GPU has."""
+    blocks = problem.batch * problem.nhead_q * divide_up(problem.seqlen_q, tile_queries)
+    return max(1, min(slots // blocks, most_splits(problem))) if problem.family == "fwd_splitkv" else 1
 
 
 def key_gradient_splits(problem: Problem, tile_queries: int, tile_keys: int, multiprocessors: int) -> int:

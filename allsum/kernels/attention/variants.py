@@ -10,12 +10,11 @@ import numpy as np
 
 from allsum.kernels.attention.cpu import Host
 from allsum.kernels.attention.invocation import INT8
-from allsum.kernels.attention.launches import Launches
+from allsum.kernels.attention.launches import Launches, kernel_source
 from allsum.kernels.attention.problem import MOST_HEAD_DIM
-from allsum.kernels.attention.program import Piece, Placed, Program, Step, kernel_source, tensor
-from allsum.kernels.attention.tiling import divide_up
-from allsum.kernels.operands import FLOATS, Operand, Result, Runner, require_dtype
+from allsum.kernels.operands import FLOATS, Operand, Result, Runner, divide_up, require_dtype
 from allsum.kernels.operation import Operation
+from allsum.kernels.tiles.program import Piece, Placed, Program, Step, tensor
 from allsum.runtime.arrays import Array
 from allsum.runtime.dtypes import FLOAT32, INT32
 from allsum.runtime.streams import Stream

@@ -57,45 +57,53 @@ enum class Axis { queries, keys };
 // each sequence, and needs no lengths on the host.
 template <int Size> DEVICE int first_packed_tile(int offset, int batch) { return offset / Size + batch; }
 
-// The sequence that owns `tile`. Tokens past the last offset form one more, which is blind.
-template <Axis Along, int TileSize, int RowsPerQuery = 1> DEVICE Sequence packed_sequence(const Call& call, int tile) {
-  auto starts_by_tile = [&](const Boundary& boundary, int batch) {
-    const int first = Along == Axis::queries ? boundary.query * RowsPerQuery : boundary.key;
-    return first_packed_tile<TileSize>(first, batch) <= tile;
-  };
-  int batch = 0;
+// The last sequence for which `starts_by(boundary, batch)` holds, from `first` to `last`. Tokens past the last offset
+// form one more, which is blind.
+template <class Test> DEVICE Sequence packed_sequence(const Call& call, int first, int last, Test starts_by) {
+  int batch = first;
   Boundary begin, end;
   if (call.boundaries) {
-    for (int last = call.batch; batch < last;) {
+    while (batch < last) {
       const int middle = (batch + last + 1) / 2;
-      if (starts_by_tile(call.boundaries[middle], middle)) batch = middle;
+      if (starts_by(call.boundaries[middle], middle)) batch = middle;
       else last = middle - 1;
     }
     begin = call.boundaries[batch], end = call.boundaries[batch + 1];
   } else {
     const Boundary own = check_in_warp(call, lane());
-    batch = __popc(lanes_where(lane() <= call.batch && starts_by_tile(own, lane()))) - 1;
-    begin = from_lane(own, batch), end = from_lane(own, batch + 1);
+    batch = __popc(lanes_where(lane() <= last && starts_by(own, lane()))) - 1;
+    begin = boundary_in_lane(own, batch), end = boundary_in_lane(own, batch + 1);
   }
   const bool is_broken = !begin.is_sound || !end.is_sound;
   const Sequence s{batch, begin.query, end.query - begin.query, begin.key, end.key - begin.key, is_broken};
   return s.with_band(call, is_broken || batch == call.batch);
 }
 
-struct Span {
-  int begin, end;
+// The sequence of a packed batch that owns `tile`, which then counts from that sequence's first.
+template <class O, Axis Along, int TileSize> DEVICE Sequence owner_of(const Call& call, int batch, int& tile) {
+  if constexpr (O::kTakes == Takes::short_sequences) {
+    return packed_sequence(call, batch, batch, [](const Boundary&, int) { return true; });
+  } else {
+    auto first_tile = [](const Boundary& boundary, int batch) {
+      if constexpr (O::kTakes == Takes::long_sequences) return boundary.long_tiles;
+      else return first_packed_tile<TileSize>(Along == Axis::queries ? boundary.query : boundary.key, batch);
+    };
+    auto starts_by_tile = [&](const Boundary& boundary, int batch) { return first_tile(boundary, batch) <= tile; };
+    const Sequence s = packed_sequence(call, 0, call.batch, starts_by_tile);
+    constexpr bool kIsCounted = O::kTakes == Takes::long_sequences;
+    tile -= first_tile(kIsCounted ? call.boundaries[s.batch] : Boundary{s.first_query, s.first_key}, s.batch);
+    return s;
+  }
+}
 
-  DEVICE int size() const { return max(end - begin, 0); }
-  // The tiles that hold any of it.
-  DEVICE Span tiles(int tile_size) const {
-    return end > begin ? Span{begin / tile_size, divide_up(end, tile_size)} : Span{0, 0};
-  }
-  // One of `count` nearly equal pieces.
-  DEVICE Span piece(int index, int count) const {
-    int each = size() / count, longer = size() % count;
-    return {begin + index * each + min(index, longer), begin + (index + 1) * each + min(index + 1, longer)};
-  }
-};
+// Only the device knows the tiles of the long sequences.
+template <class O> DEVICE Schedule schedule_of(const Call& call) {
+  Schedule schedule = call.schedule;
+  if constexpr (O::kTakes == Takes::long_sequences) schedule.tiles = call.boundaries[call.batch + 1].long_tiles;
+  return schedule;
+}
+
+DEVICE uint32 work_count(const Schedule& s) { return s.tiles * s.heads * s.sequences * s.splits; }
 
 struct Work {
   Sequence sequence;
@@ -107,7 +115,8 @@ struct Work {
 
 // Within a section of heads, tiles go longest first under a causal mask: the last queries, or the first keys.
 template <class O, Axis Along, int TileSize> DEVICE Work find_work(const Call& call, uint32 index) {
-  const Schedule& schedule = call.schedule;
+  const Schedule schedule = schedule_of<O>(call);
+  if (O::kTakes == Takes::long_sequences && index >= work_count(schedule)) return {};
   uint32 per_section = schedule.section * schedule.tiles * schedule.splits;
   uint32 first_head = index / per_section * schedule.section, within = index % per_section;
   uint32 width = min(schedule.section, schedule.sequences * schedule.heads - int(first_head));
@@ -115,16 +124,12 @@ template <class O, Axis Along, int TileSize> DEVICE Work find_work(const Call& c
   int batch = uniform(head / schedule.heads), tile = uniform(step / schedule.splits);
   if constexpr (Along == Axis::queries) tile = schedule.tiles - 1 - tile;
 
-  Sequence sequence =
-      O::kPacked ? packed_sequence<Along, TileSize, O::kHeadsPerTile>(call, tile) : unpacked_sequence<O>(call, batch);
-  if constexpr (O::kPacked) {
-    if constexpr (O::kCached) sequence = with_cached_keys(call, sequence);
-    const int first = Along == Axis::queries ? sequence.first_query * O::kHeadsPerTile : sequence.first_key;
-    tile -= first_packed_tile<TileSize>(first, sequence.batch);
-  }
-  int rows = Along == Axis::queries ? sequence.queries * O::kHeadsPerTile : sequence.keys;
+  Sequence sequence = O::kPacked ? owner_of<O, Along, TileSize>(call, batch, tile) : unpacked_sequence<O>(call, batch);
+  if constexpr (O::kPacked && O::kCached) sequence = with_cached_keys(call, sequence);
+  const int rows = Along == Axis::queries ? sequence.queries * O::kHeadsPerTile : sequence.keys;
+  const bool is_taken = O::kTakes != Takes::short_sequences || sequence.queries <= call.short_queries;
   return {sequence, uniform(head % schedule.heads), tile * TileSize, uniform(step % schedule.splits),
-          tile * TileSize < rows};
+          is_taken && tile * TileSize < rows};
 }
 
 }  // namespace allsum::attention

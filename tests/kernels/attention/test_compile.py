@@ -64,8 +64,9 @@ ON_HOPPER = {
 @pytest.mark.parametrize("call", ON_HOPPER.values(), ids=ON_HOPPER)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_hopper_kernels_keep_everything_in_registers(dim, call):
-    (step,) = (step for step in plan("sm_90", dim=dim, **call) if step.arch == "sm_90a")
-    assert_tuned(compile_for_gpu(step.source, step.arch))
+    for step in (steps := [step for step in plan("sm_90", dim=dim, **call) if step.arch == "sm_90a"]):
+        assert_tuned(compile_for_gpu(step.source, step.arch))
+    assert steps
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -75,6 +76,19 @@ def test_decode_keeps_everything_in_registers(arch):
     assert [binary.spilled_bytes for binary in binaries] == [0, 0, 0]  # append, attend and merge
 
 
+@pytest.mark.parametrize(("queries", "cache_dtype"), [(4096, "bfloat16"), (1, "float8_e4m3fn")])
+def test_invariant_kernels_keep_their_products_in_the_background(queries, cache_dtype):
+    q, cache = np.empty((64, 32, queries, 128), "bfloat16"), np.empty((8, 8, 16, 128), cache_dtype)
+    options = {
+        "cache_lengths": np.empty(64, "i4"),
+        "block_table": np.empty((64, 256), "i4"),
+        "invariant": True,
+        "output": q,
+    }
+    for step in plan_on_gpu(describe_arguments(q, cache, cache, None, "sm_90", options)).steps:
+        assert not re.search("warning|C75[0-9][0-9]", compile_for_gpu(step.source, step.arch or "sm_90").log)
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("tokens", [4, 4096])
 def test_packed_queries_over_pages_keep_everything_in_registers(arch, tokens):
@@ -82,7 +96,7 @@ def test_packed_queries_over_pages_keep_everything_in_registers(arch, tokens):
     shapes = {"cu_seqlens_q": 5, "cache_lengths": 4, "block_table": (4, 2)}
     options = {name: np.empty(shape, np.int32) for name, shape in shapes.items()} | {"output": q}
     for step in plan_on_gpu(describe_arguments(q, cache, cache, None, arch, options)).steps:
-        assert_tuned(compile_for_gpu(step.source, arch))
+        assert_tuned(compile_for_gpu(step.source, step.arch or arch))
 
 
 EVERY_OPTION = {

@@ -3,8 +3,24 @@
 import numpy as np
 import pytest
 
-from allsum.kernels import flash_attention, flash_attention_decode, merge_attention, online_softmax
-from tests.kernels.attention.helpers import assert_forward, assert_same_bits, get, inputs, normal, on, paged, put
+from allsum.kernels import (
+    flash_attention,
+    flash_attention_decode,
+    flash_attention_varlen,
+    merge_attention,
+    online_softmax,
+)
+from tests.kernels.attention.helpers import (
+    assert_forward,
+    assert_same_bits,
+    every_family,
+    get,
+    inputs,
+    normal,
+    on,
+    paged,
+    put,
+)
 
 LENGTHS = np.array([0, 1, 333, 97], np.int32)
 ROOM = 336
@@ -17,6 +33,7 @@ def assert_decoded(output, lse, q, k, v, lengths, **options):
         assert_forward(output[own], lse[own], q[own], k[own, :, :length], v[own, :, :length], **cut)
 
 
+@every_family
 @pytest.mark.parametrize("num_splits", [None, 1, 5, 40])
 def test_slots_past_the_length_of_a_contiguous_cache_are_never_used(device, num_splits):
     q, k, v, _ = inputs("bfloat16", 4, 8, 2, 1, ROOM, 128)
@@ -29,6 +46,7 @@ def test_slots_past_the_length_of_a_contiguous_cache_are_never_used(device, num_
     assert_same_bits(results[1][0], results[0][0])
 
 
+@every_family
 @pytest.mark.parametrize(
     ("dtype", "dim", "page_size", "heads", "queries", "options"),
     [
@@ -44,6 +62,8 @@ def test_slots_past_the_length_of_a_contiguous_cache_are_never_used(device, num_
             {"causal": True, "alibi_slopes": abs(normal(1, 14)) / 50, "bias": normal(2, 14, 3, ROOM)},
         ),
         ("bfloat16", 64, 112, 4, 90, {"causal": True}),
+        ("float16", 192, 24, 6, 5, {"causal": True, "window": (100, 0)}),
+        ("bfloat16", 128, 256, 2, 200, {"causal": True, "softcap": 4.0}),
     ],
 )
 def test_paged_caches_of_any_page_size(device, dtype, dim, page_size, heads, queries, options):
@@ -59,6 +79,61 @@ def test_a_float8_cache(device):
     q, k, v, _ = inputs("float8_e4m3fn", 4, 8, 2, 1, ROOM, 128)
     results = on(device, flash_attention_decode, q, k, v, LENGTHS, descale=(1, 0.5, 2), return_lse=True)
     assert_decoded(*results, q.astype("f4"), k.astype("f4") / 2, v.astype("f4") * 2, LENGTHS)
+
+
+@every_family
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "dim", "queries"),
+    [
+        ("bfloat16", "float8_e4m3fn", 128, 1),
+        ("float16", "float8_e5m2", 80, 3),
+        ("bfloat16", "float8_e5m2", 256, 90),
+        ("float8_e4m3fn", "float8_e4m3fn", 64, 90),
+    ],
+)
+def test_float8_pages_are_widened_exactly(device, dtype, cache_dtype, dim, queries):
+    q, (_, k, v, _) = normal(0, 4, 8, queries, dim, dtype=dtype), inputs(cache_dtype, 4, 8, 2, 1, ROOM, dim)
+    *caches, table = paged(k, v, LENGTHS, 16)
+    options = {"block_table": table, "descale": (1, 0.5, 2), "return_lse": True, "causal": True}
+    results = on(device, flash_attention_decode, q, *caches, LENGTHS, **options)
+    assert_decoded(*results, q.astype("f4"), k.astype("f4") / 2, v.astype("f4") * 2, LENGTHS, causal=True)
+
+
+@pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_value_comes_through(device, cache_dtype):
+    values = np.arange(256, dtype=np.uint8).view(cache_dtype).reshape(4, 1, 1, 64)
+    q, lengths = normal(0, 4, 1, 1, 64, dtype="bfloat16"), np.ones(4, np.int32)
+    output = on(device, flash_attention_decode, q, np.zeros_like(values), values, lengths)
+    np.testing.assert_array_equal(output.astype("f4"), values.astype("f4"))
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_step_of_many_prompts_and_single_tokens(invariant):
+    """With more works than multiprocessors, which then take tickets."""
+    counts, lengths = [1, 300, 1, 0, 16, 17, 2, 700] * 6, np.int32([2100, 300, 1, 50, 900, 1100, 640, 2100] * 6)
+    _, k, v, _ = inputs("bfloat16", len(counts), 8, 8, 1, 2100, 64)
+    *caches, table = paged(k, v, lengths, 16)
+    offsets = np.cumsum([0, *counts], dtype=np.int32)
+    q = normal(5, offsets[-1] + 3, 32, 64, dtype="bfloat16")
+    options = {"block_table": table, "cache_lengths": lengths, "causal": True, "invariant": invariant}
+    output = on("cuda", flash_attention_varlen, q, *caches, offsets, None, **options)
+    assert not output[-3:].any()
+    for item, (rows, length) in enumerate(zip(map(slice, offsets, offsets[1:]), lengths, strict=True)):
+        head = item % 32
+        own = (
+            [x[None, None, rows, head] for x in (output, q)],
+            [x[None, None, item, head // 4, :length] for x in (k, v)],
+        )
+        assert_forward(own[0][0], None, own[0][1], *own[1], causal=True)
+
+
+@pytest.mark.gpus(1)
+def test_float8_that_many_queries_see_has_the_bits_that_it_has_for_few():
+    q, k, v, _ = inputs("float8_e4m3fn", 1, 8, 1, 700, 700, 128)
+    many, few = (on("cuda", flash_attention, x, k, v, causal=True, invariant=True) for x in (q, q[:, :1]))
+    assert_same_bits(many[:, :1], few)
+    assert_forward(few, None, *(x.astype("f4") for x in (q[:, :1], k, v)), causal=True)
 
 
 @pytest.mark.parametrize("page_size", [None, 16])

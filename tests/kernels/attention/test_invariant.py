@@ -14,6 +14,7 @@ from tests.kernels.attention.helpers import (
     check_both_passes,
     inputs,
     normal,
+    on,
     paged,
 )
 
@@ -23,9 +24,8 @@ HEADS, KEY_HEADS = 6, 2
 class Sequence:
     """Each way computes the queries from `first` up to `end`, and returns the output and lse of a batch of one."""
 
-    def __init__(self, choose, dtype):
-        self.choose, self.length = choose, choose.choice([5, 70, 300, 1100])
-        dim = choose.choice([8, 40, 72])
+    def __init__(self, choose, device, dtype, length, dim):
+        self.choose, self.device, self.length = choose, device, length
         self.q, self.k, self.v, _ = inputs(dtype, 1, HEADS, KEY_HEADS, self.length, self.length, dim)
         self.options = {
             "causal": True,
@@ -36,7 +36,7 @@ class Sequence:
         }
 
     def run(self, function, *arrays, **more):
-        return function(*arrays, invariant=True, return_lse=True, **self.options | more)
+        return on(self.device, function, *arrays, invariant=True, return_lse=True, **self.options | more)
 
     def chunk(self, first, end):
         tiles = {name: self.choose.choice([None, 16, 128]) for name in ("block_size_q", "block_size_kv")}
@@ -101,10 +101,33 @@ def assert_the_same_every_way(sequence, whole):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_the_bits_are_the_same_every_way(seed):
-    sequence = Sequence(random.Random(seed), [*HALVES, "float32", "float32"][seed % 4])
+    choose = random.Random(seed)
+    shape = choose.choice([5, 70, 300, 1100]), choose.choice([8, 40, 72])
+    sequence = Sequence(choose, "cpu", [*HALVES, "float32", "float32"][seed % 4], *shape)
     whole = sequence.chunk(0, sequence.length)
     if sequence.length < 1000:
         assert_forward(*whole, sequence.q, sequence.k, sequence.v, **sequence.options)
+    assert_the_same_every_way(sequence, whole)
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize(
+    ("dtype", "length", "dim", "options"),
+    [
+        ("bfloat16", 6500, 128, {}),
+        ("bfloat16", 4300, 64, {"window": (1500, 0), "softcap": 5.0, "sinks": normal(7, HEADS)}),
+        ("float16", 2100, 256, {"sinks": normal(7, HEADS)}),
+        ("float16", 1100, 40, {"window": (3, 0)}),
+        ("float32", 2100, 24, {"softcap": 5.0, "alibi_slopes": abs(normal(8, HEADS)) / 50}),
+    ],
+)
+def test_the_bits_are_the_same_every_way_on_a_gpu(dtype, length, dim, options):
+    """On Hopper the ways reach both families of kernels, and both ways to combine runs of keys."""
+    sequence = Sequence(random.Random(length), "cuda", dtype, length, dim)
+    sequence.options = {"causal": True} | options
+    sequence.q[:, :, ::3] *= 6  # so that some rows outgrow their bases
+    whole = sequence.chunk(0, length)
+    assert_forward(*(each[:, :, -70:] for each in (*whole, sequence.q)), sequence.k, sequence.v, **sequence.options)
     assert_the_same_every_way(sequence, whole)
 
 
@@ -117,8 +140,8 @@ def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(value):
     np.testing.assert_array_equal(flash_attention(q, k, v, **options), expected)
 
 
-def test_gradients_without_a_mask():
-    check_both_passes("cpu", *inputs("float32", keys=1100), FlashAttentionConfig(invariant=True))
+def test_gradients_without_a_mask(device):
+    check_both_passes(device, *inputs("float32", keys=1100), FlashAttentionConfig(invariant=True))
 
 
 def test_dropout_is_refused():

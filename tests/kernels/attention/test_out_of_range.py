@@ -84,15 +84,21 @@ def decode(q, fresh, caches, **options):
 
 
 @pytest.mark.parametrize(("queries", "num_splits"), [(3, 1), (3, 5), (3, 40), (90, 1), (90, 2)])
-@pytest.mark.parametrize("table_dtype", [None, np.int32, np.int64])
-def test_a_cache_that_cannot_serve_a_sequence_gives_it_nan(table_dtype, queries, num_splits):
+@pytest.mark.parametrize(
+    ("table_dtype", "has_starts"), [(None, True), (np.int32, True), (np.int64, True), (np.int64, False)]
+)
+def test_a_cache_that_cannot_serve_a_sequence_gives_it_nan(table_dtype, has_starts, queries, num_splits):
     """Sequence 1 is at fault. Its three new keys lie on two pages."""
     q, k, v, _ = inputs("bfloat16", 3, 8, 2, queries, ROOM, 64)
     fresh, lengths = normal(9, 3, 2, 3, 64, dtype="bfloat16"), np.array([100, 207, ROOM - 3])
     *caches, table = paged(k, v, lengths + 3, PAGE_SIZE) if table_dtype else (k, v, None)
-    sound = {"cache_lengths": lengths, "cache_starts": np.array([0, 20, 5]), "block_table": None}
+    sound = {
+        "cache_lengths": lengths,
+        "cache_starts": np.array([0, 20, 5]) if has_starts else None,
+        "block_table": None,
+    }
     faults = [("cache_lengths", 1, length) for length in (-1, ROOM - 2, ROOM + 1, 2**31 - 1, 2**32 + 207, -(2**63))]
-    faults += [("cache_starts", 1, start) for start in (-1, 211, 2**32)]
+    faults += [("cache_starts", 1, start) for start in (-1, 211, 2**32) if has_starts]
     if table_dtype:
         sound["block_table"] = table.astype(table_dtype)
         pages = [-1, len(caches[0]), *([2**32 + int(table[0, 0])] if table_dtype is np.int64 else [])]

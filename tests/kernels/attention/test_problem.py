@@ -70,13 +70,14 @@ def test_every_option_shows_in_the_problem():
 
 
 def test_splits_are_chosen_to_fill_the_gpu():
-    def splits(batch, keys):
-        cache = np.broadcast_to(np.float16(0), (batch, 8, keys, 128))
+    def splits(batch, keys, arch="sm_80"):
+        cache = np.empty((batch, 8, keys, 128), np.float16)  # never touched
         q, lengths = zeros(batch, 32, 1, 128, dtype="float16"), zeros(batch, dtype="int32")
-        return FmhaProblem.from_invocation(q, cache, cache, cache_lengths=lengths, arch="sm_90").num_splits
+        return FmhaProblem.from_invocation(q, cache, cache, cache_lengths=lengths, arch=arch).num_splits
 
     assert splits(1, 32768) >= 32
-    assert splits(1, 100) == splits(512, 1024) == 1
+    assert 8 * splits(1, 32768, "sm_90") == 128  # one work for each multiprocessor
+    assert splits(1, 100) == splits(512, 1024) == splits(1, 100, "sm_90") == splits(512, 1024, "sm_90") == 1
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,12 @@ def test_an_invalid_problem_can_be_built_and_explained(fields):
             "not hopper_forward: it takes no bias, ALiBi or dropout",
         ),
         ({"arch": "sm_90", "data_type": "fp32"}, "runs portable", "not hopper_forward: it does not take fp32"),
+        ({"arch": "sm_90", "seqlen_q": 1}, "runs hopper_decode", "not decode: it could, but is slower here"),
+        (
+            {"arch": "sm_90", "family": "fwd_splitkv", "group_mode": True, "use_paged_kv": True, "page_size": 16},
+            "runs hopper_forward for long sequences",
+            "not portable_forward: it could, but is slower here",
+        ),
         ({"arch": "cpu"}, "runs numpy", "not portable_forward: it needs sm_80 or later, and arch is cpu"),
         ({"arch": "sm_75"}, "no kernel runs it", "not numpy: it needs host arrays, and arch is sm_75"),
         ({"arch": "gfx942"}, "no kernel runs it", "not decode: it needs sm_80 or later, and arch is gfx942"),

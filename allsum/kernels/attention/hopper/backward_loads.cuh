@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/backward.cuh"
-#include "kernels/attention/hopper/pipeline.cuh"
+#include "kernels/attention/hopper/corners.cuh"
 
 namespace allsum::attention::hopper {
 

@@ -1,83 +1,88 @@
-// Loading float8 inputs. By default they pass through registers, which widen them exactly. For float8 products they
-// stay as they are, but the values must be transposed.
+// Loading float8 inputs. By default a group of warps widens them exactly, from one place in shared memory to another.
+// For float8 products they stay as they are, but the values must be transposed.
 #pragma once
 
 #include "kernels/attention/hopper/forward_loads.cuh"
 
 namespace allsum::attention::hopper {
 
-// The loading group's share of a tile on its way: in each panel, 8 values of every 16th row.
-template <class F, int Rows, int Columns> struct Float8Tile {
-  static constexpr int kRowsPerPass = kGroupThreads / 8, kPanels = (Columns + 63) / 64;
-  Words<2> units[Rows / kRowsPerPass][kPanels];
-
-  static DEVICE int own_row(int pass) { return pass * kRowsPerPass + threadIdx.x / 8; }
-  static DEVICE int own_column(int panel) { return 64 * panel + threadIdx.x % 8 * 8; }
-
-  // Rows from `count` on are zeros.
-  DEVICE void fetch(const Tensor& tensor, int batch, int head, int first, int count) {
-    const char* own = tensor.row(batch, head, first + own_row(0)) + own_column(0);
-    UNROLL for (int pass = 0; pass < Rows / kRowsPerPass; ++pass, own += kRowsPerPass * tensor.row_stride) {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        units[pass][panel] = load_or_zeros(own + 64 * panel, own_row(pass) < count && own_column(panel) < F::kWidth);
+// Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
+template <class T, class Stored, int Rows, int Columns, int RawStages, int Stages>
+DEVICE void widen_tile(SwizzledTile<Rows, Columns, 1> from, Ring<RawStages>& raw_ring, SwizzledTile<Rows, Columns> to,
+                       Ring<Stages>& ring) {
+  constexpr int kStep = 16 * kGroupThreads / Rows, kInFlight = 4;
+  const int row = threadIdx.x % Rows, first = threadIdx.x % kGroupThreads / Rows * 16;
+  const uint32 source = from.unit_address(row, first), target = to.unit_address(row, first);
+  auto is_inside = [&](int column) { return column + kStep <= Columns || column + first < Columns; };
+  ring.wait_until_empty();
+  raw_ring.wait_until_full();
+  UNROLL for (int start = 0; start < Columns; start += kInFlight * kStep) {
+    Words<4> units[kInFlight];
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      if (start + i * kStep < Columns) units[i] = load_shared_vector(from.moved(source, 0, start + i * kStep));
+    }
+    UNROLL for (int half = 0; half < 2 * kInFlight; ++half) {
+      const int column = start + half / 2 * kStep;
+      if (column >= Columns) break;
+      Words<4> wide;
+      UNROLL for (int w = 0; w < 4; ++w) {
+        wide.at[w] = widen_float8_pair<T, Stored>(units[half / 2].at[half % 2 * 2 + w / 2] >> 16 * (w % 2));
       }
+      if (is_inside(column)) store_shared(to.moved(target, 0, column + half % 2 * 8), wide);
     }
   }
+  ring.announce();
+  raw_ring.release();
+}
 
-  template <int Stages> DEVICE void deliver(SwizzledTile<Rows, Columns> tile, Ring<Stages>& ring) const {
-    ring.wait_until_empty();
-    const uint32 own = tile.unit_address(own_row(0), own_column(0));
-    UNROLL for (int pass = 0; pass < Rows / kRowsPerPass; ++pass) {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        Words<4> halves;
-        UNROLL for (int i = 0; i < 4; ++i) {
-          halves.at[i] = widen_float8_pair<typename F::Element>(units[pass][panel].at[i / 2] >> 16 * (i % 2));
-        }
-        store_shared(own + tile.offset(pass * kRowsPerPass, 64 * panel), halves);
-      }
-    }
-    ring.announce();
-  }
-};
-
-template <class O> DEVICE void load_and_widen(const Call& call) {
-  const ForwardMemory<O> memory;
-  auto key_ring = memory.key_ring(), value_ring = memory.value_ring();
+// One warp loads the raw stages, and the last group widens them in the same order.
+template <class O> DEVICE void load_and_widen(const ForwardCall& given) {
+  using Memory = ForwardMemory<O>;
+  using RawQueries = typename Memory::RawQueries;
+  using RawKeys = typename Memory::RawKeys;
+  using RawValues = typename Memory::RawValues;
+  constexpr int kQueryTiles = Memory::kWidensQueries ? O::kGroups : 0;
+  const Memory memory;
   WorkBoard board = memory.board();
-  each_work<O>(call, [&](const Work& work) {
-    const Sequence& sequence = work.sequence;
-    board.post(work);
-    ROLLED for (int group = 0; group < O::kGroups; ++group) {
-      const int first = work.first + group * kGroupRows;
-      Ring<1> ring = memory.query_ring(group, board.count - 1);
-      Float8Tile<typename O::Q, kGroupRows, O::kKeyColumns> queries;
-      queries.fetch(call.q, sequence.batch, work.head, sequence.first_query + first, sequence.queries - first);
-      queries.deliver(memory.queries(group), ring);
-    }
-    // Each tile is fetched a step before it is delivered.
-    const Span tiles = key_tiles<O>(work);
-    const int head = work.head / call.group, end = min(tiles.end * O::kKeys, sequence.keys);
-    Float8Tile<typename O::K, O::kKeys, O::kKeyColumns> keys;
-    Float8Tile<typename O::V, O::kKeys, O::kValueColumns> values;
-    ROLLED for (int tile = tiles.begin; tile <= tiles.end; ++tile) {
-      const int first = tile * O::kKeys;
-      if (tile > tiles.begin) keys.deliver(memory.keys(key_ring.stage), key_ring);
-      keys.fetch(call.k, sequence.batch, head, sequence.first_key + first, end - first);
-      if (tile > tiles.begin) values.deliver(memory.values(value_ring.stage), value_ring);
-      values.fetch(call.v, sequence.batch, head, sequence.first_key + first, end - first);
-    }
-  });
-  board.post({});
-  ROLLED for (int group = 0; group < O::kGroups; ++group) {
-    memory.query_ring(group, board.count - 1).fill(0, [](int, Barrier) {});
+  auto raw_ring = memory.raw_ring();
+  if (warp() == 0) {
+    deal_and_load_queries<O>(given);
+  } else if (warp() == 1) {
+    board.each([&](const ForwardWork& work) {
+      ROLLED for (int group = 0; group < kQueryTiles; ++group) {
+        raw_ring.fill(RawQueries::kBytes, [&](int stage, Barrier landed) {
+          memory.template raw<RawQueries>(stage).load(given.q, group_corner<O>(work, group), landed);
+        });
+      }
+      each_key_tile<O>(given.call, board, work, true, [&](const KeyWalk<O>& walk) {
+        walk.load(raw_ring, memory.template raw<RawKeys>(0), Memory::kRawBytes, given.k, given.k_strides);
+        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.v, given.v_strides);
+      });
+    });
+  } else if (warp() >= 4) {
+    auto key_ring = memory.key_ring(), value_ring = memory.value_ring();
+    auto widen = [&](auto raw, auto tile, auto& ring) {
+      const auto landed = memory.template raw<decltype(raw)>(raw_ring.stage);
+      widen_tile<typename O::T, typename O::K::Element>(landed, raw_ring, tile, ring);
+    };
+    board.each([&](const ForwardWork& work) {
+      ROLLED for (int group = 0; group < kQueryTiles; ++group) {
+        Ring<1> ring = memory.query_ring(group, board.count - 1);
+        widen(RawQueries{}, memory.queries(group), ring);
+      }
+      ROLLED for (int left = uniform(work.tiles.size()); left > 0; --left) {
+        widen(RawKeys{}, memory.keys(key_ring.stage), key_ring);
+        widen(RawValues{}, memory.values(value_ring.stage), value_ring);
+      }
+    });
+    value_ring.drain();
   }
-  value_ring.drain();
 }
 
 // Two warps transpose bytes, 32 keys by 16 columns at a time. Moving them as 16-bit pairs and then sorting each lane's
 // bytes leaves the keys in the order that `Fragments::round` gives the weights.
 template <class O> struct Transposer {
-  using From = typename ForwardMemory<O>::RawTile;
+  using From = typename ForwardMemory<O>::RawValues;
   using To = typename ForwardMemory<O>::ValueTile;
   uint32 source, target;  // of this lane's first unit, within a tile
   uint32 order;           // of the bytes
@@ -109,29 +114,60 @@ template <class O> struct Transposer {
 };
 
 template <class O> DEVICE void load_and_transpose(const ForwardCall& given) {
-  const ForwardMemory<O> memory;
-  const Call& call = given.call;
+  using Memory = ForwardMemory<O>;
+  using RawValues = typename Memory::RawValues;
+  const Memory memory;
+  WorkBoard board = memory.board();
   auto key_ring = memory.key_ring(), value_ring = memory.value_ring();
   auto raw_ring = memory.raw_ring();
   if (warp() == 0) {
-    load_queries<O>(call, given.q);
+    deal_and_load_queries<O>(given);
   } else if (warp() == 1) {
-    each_key_tile<O>(call, [&](Corner corner) {
-      load_stage(key_ring, memory.keys(0), given.k, corner);
-      load_stage(raw_ring, memory.raw_values(0), given.v, corner);
+    board.each([&](const ForwardWork& work) {
+      each_key_tile<O>(given.call, board, work, true, [&](const KeyWalk<O>& walk) {
+        walk.load(key_ring, memory.keys(0), Memory::KeyTile::kBytes, given.k, given.k_strides);
+        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.v, given.v_strides);
+      });
     });
   } else {
-    each_work<O>(call, [&](const Work& work) {
-      const Transposer<O> transpose;
-      ROLLED for (int left = key_tiles<O>(work).size(); left > 0; --left) {
+    const Transposer<O> transpose;
+    board.each([&](const ForwardWork& work) {
+      ROLLED for (int left = uniform(work.tiles.size()); left > 0; --left) {
         value_ring.wait_until_empty();
         raw_ring.wait_until_full();
-        transpose(memory.raw_values(raw_ring.stage), memory.values(value_ring.stage));
+        transpose(memory.template raw<RawValues>(raw_ring.stage), memory.values(value_ring.stage));
         value_ring.announce();
         raw_ring.release();
       }
     });
     value_ring.drain();
+  }
+}
+
+// Where many queries see each key, it is cheaper to widen the arrays once, ahead of a kernel for 16 bits.
+struct WidenCall {
+  Tensor from, to;
+  int heads, rows;
+};
+
+template <class O> __global__ __launch_bounds__(32 * O::kWarps) void widen_rows(const WidenCall call) {
+  constexpr int kChunks = O::From::kWidth / 8, kThreads = 32 * O::kWarps;
+  constexpr int kPasses = (O::kRows * kChunks + kThreads - 1) / kThreads;
+  const int blocks = divide_up(call.rows, O::kRows), first = blockIdx.x % blocks * O::kRows;
+  const int head = blockIdx.x / blocks % call.heads, batch = blockIdx.x / blocks / call.heads;
+  auto own = [&](int pass) { return pass * kThreads + threadIdx.x; };
+  auto row_in = [&](const Tensor& tensor, int pass) {
+    const int row = own(pass) / kChunks;
+    return Row{tensor.row(batch, head, first + row), 0, row < O::kRows && first + row < call.rows};
+  };
+  wait_for_previous_kernel();
+  Words<4> chunks[kPasses];
+  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    chunks[pass] = load_chunk<float16, typename O::From>(row_in(call.from, pass), own(pass) % kChunks * 8);
+  }
+  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    const Row to = row_in(call.to, pass);
+    store_words(to.data + own(pass) % kChunks * 16, chunks[pass].at, to.present);
   }
 }
 

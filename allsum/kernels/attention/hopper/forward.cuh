@@ -1,15 +1,16 @@
 // The forward pass for sm_90a. Each group of warps keeps 64 queries, and all groups share a stream of keys and values.
 // A step starts the scores of one tile and the output of the tile before, then computes weights while the tensor cores
 // serve the other groups. Steps run on from one work to the next, so those stay busy while a result is written too.
+// A decode has one group, whose rows are the queries of all heads that share the keys.
 #pragma once
 
 #include "kernels/attention/hopper/float8_loads.cuh"
-#include "kernels/attention/scores.cuh"
 
 namespace allsum::attention::hopper {
 
 template <class O> DEVICE void attend(const Call& call, const TensorMap& output_map) {
   using T = typename O::T;
+  constexpr int kWidest = O::kGroups + ForwardMemory<O>::kLoaders > 3 ? 128 : 256;
   const ForwardMemory<O> memory;
   const int group = computing_warp() / 4, own_row = 16 * computing_warp();
   const auto outbox = memory.outbox(computing_warp());
@@ -19,20 +20,27 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   WorkBoard board = memory.board();
 
   Work work;
-  Span tiles;  // those that are still to be scored
+  Span tiles = {};   // those that are still to be scored
+  int run_stop = 0;  // the tile after this run's last
+  int run = 0;       // of the work, to which `output` belongs
   OnlineSoftmax<O, 16> softmax(call.scale);
   Accumulator<16, O::kKeys> scores;
   Fragments<T, O::kKeys> weights;
   Accumulator<16, O::kValueColumns> output = {};
+  EarlierRuns<O, 16> earlier;
 
+  auto rows_in = [&](const Work& own) { return QueryRows<O>{own.head * O::kHeadsPerTile, own.first + own_row}; };
+  auto start_run = [&](float scale, bool is_broken) {
+    run_stop = O::kInvariant ? min(run_end<O>(tiles.begin), tiles.end) : tiles.end;
+    softmax = {scale, is_broken};
+  };
   auto take_work = [&] {
+    const ForwardWork& next = board.take();
+    if (!uniform(next.exists)) return false;
+    work = next, tiles = {uniform(next.tiles.begin), uniform(next.tiles.end)};
+    const float scale = score_scale<O>(call, work.sequence.batch, rows_in(work).first_head / call.group);
+    start_run(scale, (O::kPacked || O::kCached) && work.sequence.is_broken);
     query_ring.wait_until_full();
-    work = board.take();
-    if (!uniform(work.exists)) return false;
-    tiles = key_tiles<O>(work);
-    tiles = {uniform(tiles.begin), uniform(tiles.end)};
-    const bool is_broken = O::kPacked && work.sequence.is_broken;
-    softmax = {score_scale<O>(call, work.sequence.batch, work.head / call.group), is_broken};
     return true;
   };
   auto start_scores = [&] {
@@ -43,13 +51,13 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     value_ring.wait_until_full();
     const auto values = memory.values(value_ring.stage);
     if constexpr (ForwardMemory<O>::kTransposes) start_product<T, O::kKeys, Sum::add>(output, weights, rows_of(values));
-    else start_product<T, O::kKeys, Sum::add>(output, weights, columns_of(values));
+    else start_product<T, O::kKeys, Sum::add, kWidest>(output, weights, columns_of(values));
   };
   auto rebase = [&] {
     const int first_key = O::kKeys * tiles.begin++;
     key_ring.release();
     query_ring.release(tiles.begin == tiles.end);
-    const ScoreBlock<O, 16, O::kKeys> block{call, work.sequence, {work.head, work.first + own_row}, first_key};
+    const ScoreBlock<O, 16, O::kKeys> block{call, work.sequence, rows_in(work), first_key};
     block.apply(scores, softmax.exp.scale);
     return softmax.rebase(scores);
   };
@@ -70,14 +78,19 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     weigh();  // only after the wait does ptxas pack float8 weights as it converts them
     return outgrown;
   };
-  auto write_previous = [&](OnlineSoftmax<O, 16> finished) {
-    const Work done = board.previous();
-    const QueryRows<O> rows{done.head, done.first + own_row};
-    if (uniform(rows.first >= 0)) {
-      finished.finish(output, call, done, rows);
-      const Corner corner = query_corner<O>(done.sequence, done.head, rows.first);
-      outbox.template send<typename O::Output::Element>(output, output_map, corner, 0);
+  auto end_run = [&](const OnlineSoftmax<O, 16>& ended, bool is_last) {
+    const ForwardWork done = board.taken(is_last);
+    const QueryRows<O> rows = rows_in(done);
+    if (uniform(rows.first >= 0) && earlier.end_run(ended, output, call, done, rows, run, is_last)) {
+      if constexpr (O::kOutboxes) {
+        const Corner corner = query_corner<O>(done.sequence, done.head, rows.first);
+        outbox.template send<typename O::Output::Element>(output, output_map, corner, 0);
+      } else {
+        store_output(output, call, done.sequence, rows);
+      }
     }
+    if (is_last) board.release(1);
+    run = is_last ? 0 : run + 1;
     output = {};
   };
 
@@ -88,42 +101,36 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   rebase();
   weigh();
   while (true) {
-    ROLLED while (tiles.begin < tiles.end) {
+    ROLLED while (tiles.begin < run_stop) {
       if (step()) softmax.rescale(output);
     }
-    const auto finished = softmax;
-    if (!take_work()) break;
+    const auto ended = softmax;
+    const bool is_last = !O::kInvariant || tiles.begin == tiles.end;
+    if (!is_last) start_run(softmax.exp.scale, false);
+    else if (!take_work()) break;
     step();
-    write_previous(finished);
+    end_run(ended, is_last);
   }
   start_output();
   await_products<0>(output);
   value_ring.release();
-  write_previous(softmax);
-  outbox.wait();
+  end_run(softmax, true);
+  if constexpr (O::kOutboxes) outbox.wait();
 }
 
 template <class O>
-__global__ __launch_bounds__((O::kGroups + 1) * kGroupThreads, 1) void forward(
+__global__ __launch_bounds__((O::kGroups + ForwardMemory<O>::kLoaders) * kGroupThreads, 1) void forward(
     const __grid_constant__ ForwardCall given) {
-  constexpr bool kWidens = !is_same<typename O::T, typename O::K::Element>, kTransposes = ForwardMemory<O>::kTransposes;
-  constexpr int kFillers = kWidens ? 4 : 1;
-  if (threadIdx.x == 0) {
-    const ForwardMemory<O> memory;
-    memory.key_ring().create(kFillers, 4 * O::kGroups);
-    memory.value_ring().create(kTransposes ? 2 : kFillers, 4 * O::kGroups);
-    UNROLL for (int group = 0; group < O::kGroups; ++group) memory.query_ring(group).create(kFillers, 4);
-    if constexpr (kTransposes) memory.raw_ring().create(1, 2);
-    publish_shared();
-  }
-  sync_block();
+  using Memory = ForwardMemory<O>;
+  if (threadIdx.x == 32) prefetch_map(given.k), prefetch_map(given.v);
+  Memory().create();
   wait_for_previous_kernel();
   auto load = [&] {
-    if constexpr (kWidens) load_and_widen<O>(given.call);
-    else if constexpr (kTransposes) load_and_transpose<O>(given);
+    if constexpr (Memory::kWidens) load_and_widen<O>(given);
+    else if constexpr (Memory::kTransposes) load_and_transpose<O>(given);
     else load_halves<O>(given);
   };
-  specialise<O::kGroups, O::kLoadRegisters>(load, [&] { attend<O>(given.call, given.output); });
+  specialise<O::kGroups, O::kLoadRegisters, Memory::kLoaders>(load, [&] { attend<O>(given.call, given.output); });
 }
 
 }  // namespace allsum::attention::hopper

@@ -1,162 +1,141 @@
-// The shared memory of the forward pass, the work of each persistent block, and the warps that load it.
+// The shared memory of the forward pass, and the warps that load it.
 #pragma once
 
-#include "kernels/attention/hopper/pipeline.cuh"
-#include "kernels/attention/rows.cuh"
+#include "kernels/attention/hopper/dealing.cuh"
 
 namespace allsum::attention::hopper {
 
 struct ForwardCall {
   TensorMap q, k, v, output;
+  CacheStrides k_strides, v_strides;
   Call call;
 };
 
-// Finding work takes divisions, and a search if it is packed, so a loading warp posts it for the computing ones. They
-// read it once its queries have landed, and may look again until they have finished the next work.
-struct WorkBoard {
-  static constexpr int kSlots = 4;
-  uint32 address;
-  uint32 count = 0;
-
-  DEVICE Work& slot(uint32 index) const { return shared_at<Work>(address + index % kSlots * sizeof(Work)); }
-  DEVICE void post(const Work& work) {
-    if (threadIdx.x == 0) slot(count) = work;
-    __syncwarp();
-    ++count;
-  }
-  DEVICE Work take() { return slot(count++); }
-  DEVICE Work previous() const { return slot(count - 2); }
-};
-
-// In step with tiling.py.
+// In step with tiling.py. Float8 lands in raw stages first: all of it if it is widened, and else the values.
 template <class O> struct ForwardMemory {
   static constexpr int kElementBytes = sizeof(typename O::T);
-  static constexpr bool kTransposes = kElementBytes == 1;  // values, which then land in `raw_values` first
+  static constexpr bool kTransposes = kElementBytes == 1, kWidens = kElementBytes > sizeof(typename O::K::Element);
+  static constexpr bool kGathersQueries = O::kGroups == 1;  // a decode's, which are few and of several heads
+  static constexpr bool kWidensQueries = !kGathersQueries && kElementBytes > sizeof(typename O::Q::Element);
+  static constexpr int kLoaders = 1 + kWidens;  // groups
   using QueryTile = SwizzledTile<kGroupRows, O::kKeyColumns, kElementBytes>;
   using KeyTile = SwizzledTile<O::kKeys, O::kKeyColumns, kElementBytes>;
-  using RawTile = SwizzledTile<O::kKeys, O::kValueColumns, kElementBytes>;
   using ValueTile = SwizzledTile<kTransposes ? O::kValueColumns : O::kKeys, kTransposes ? O::kKeys : O::kValueColumns,
                                  kElementBytes>;
+  using RawQueries = SwizzledTile<kGroupRows, O::kKeyColumns, 1>;
+  using RawKeys = SwizzledTile<O::kKeys, O::kKeyColumns, 1>;
+  using RawValues = SwizzledTile<O::kKeys, O::kValueColumns, 1>;
   using Box = Outbox<(O::kValueColumns > 64 ? 128 : 64)>;
   using Stream = Ring<O::kStages>;
+  static constexpr int kRawBytes = kWidens && RawKeys::kBytes > RawValues::kBytes ? RawKeys::kBytes : RawValues::kBytes;
   static constexpr int kKeysAt = O::kGroups * QueryTile::kBytes, kValuesAt = kKeysAt + O::kStages * KeyTile::kBytes;
   static constexpr int kRawAt = kValuesAt + O::kStages * ValueTile::kBytes;
-  static constexpr int kOutboxesAt = kRawAt + O::kRawStages * RawTile::kBytes;
-  static constexpr int kRingsAt = kOutboxesAt + 4 * O::kGroups * Box::kBytes;
+  static constexpr int kOutboxesAt = kRawAt + O::kRawStages * kRawBytes;
+  static constexpr int kRingsAt = kOutboxesAt + O::kOutboxes * 4 * O::kGroups * Box::kBytes;
+  static constexpr int kQueryRingsAt = kRingsAt + 2 * Stream::kBytes + Ring<O::kRawStages>::kBytes;
   uint32 address = shared_memory();
 
   DEVICE QueryTile queries(int group) const { return {address + group * QueryTile::kBytes}; }
   DEVICE KeyTile keys(int stage) const { return {address + kKeysAt + stage * KeyTile::kBytes}; }
   DEVICE ValueTile values(int stage) const { return {address + kValuesAt + stage * ValueTile::kBytes}; }
-  DEVICE RawTile raw_values(int stage) const { return {address + kRawAt + stage * RawTile::kBytes}; }
+  template <class Tile> DEVICE Tile raw(int stage) const { return {address + kRawAt + stage * kRawBytes}; }
   DEVICE Box outbox(int warp) const { return {address + kOutboxesAt + warp * Box::kBytes}; }
   DEVICE Stream key_ring() const { return {address + kRingsAt}; }
   DEVICE Stream value_ring() const { return {address + kRingsAt + Stream::kBytes}; }
   DEVICE Ring<O::kRawStages> raw_ring() const { return {address + kRingsAt + 2 * Stream::kBytes}; }
   DEVICE Ring<1> query_ring(int group, uint32 works_before = 0) const {
-    return {address + kRingsAt + 3 * Stream::kBytes + group * Ring<1>::kBytes, 0, works_before % 2};
+    return {address + kQueryRingsAt + group * Ring<1>::kBytes, 0, works_before % 2};
   }
   DEVICE WorkBoard board() const { return {query_ring(O::kGroups).address}; }
+
+  // The whole block calls this.
+  DEVICE void create() const {
+    constexpr int kComputing = 4 * O::kGroups, kConverting = kWidens ? 4 : kTransposes ? 2 : 0;  // warps
+    if (threadIdx.x == 0) {
+      key_ring().create(kWidens ? kConverting : 1, kComputing);
+      value_ring().create(kConverting ? kConverting : 1, kComputing);
+      UNROLL for (int group = 0; group < O::kGroups; ++group) query_ring(group).create(kWidensQueries ? 4 : 1, 4);
+      if constexpr (kConverting) raw_ring().create(1, kConverting);
+      board().create(kComputing + (kConverting ? 1 + kConverting : 2));
+    }
+    if constexpr (kGathersQueries) {  // the rows that no query fills
+      for (int at = 16 * threadIdx.x; at < QueryTile::kBytes; at += 16 * blockDim.x) store_shared(address + at, Words<4>{});
+    }
+    publish_shared();
+    sync_block();
+  }
 };
 
-// Which work of the schedule this block takes at each `turn`, or at least `count` once there is none. Work is dealt in
-// pairs from the two ends of a section. Under a causal mask those are the longest and the shortest left, so all pairs
-// take the same time. What is left after the last round of pairs must be short, so the last `sparing` sections keep
-// their `spared` shortest for the end. Packed work has no such order, but neighbours are alike, so it is dealt singly.
-template <class O> DEVICE uint32 deal(const Schedule& schedule, uint32 count, uint32 turn) {
-  if constexpr (O::kPacked) return turn * gridDim.x + blockIdx.x;
-  const uint32 dealt = turn / 2 * 2 * gridDim.x;
-  const bool is_enough_for_pairs = dealt + gridDim.x < count;
-  const uint32 place = is_enough_for_pairs ? dealt + 2 * blockIdx.x + turn % 2 : turn * gridDim.x + blockIdx.x;
-  if (place >= count) return count;
-
-  const uint32 per_section = schedule.tiles * schedule.section;
-  const uint32 first_sparing = divide_up(count, per_section) - schedule.sparing;
-  auto end_of = [&](uint32 section) { return min((section + 1) * per_section, count); };
-  if (const uint32 from_end = count - 1 - place; from_end < schedule.spared * schedule.sparing) {
-    return end_of(first_sparing + from_end % schedule.sparing) - 1 - from_end / schedule.sparing;
-  }
-  const uint32 spared = place < first_sparing * per_section ? 0 : schedule.spared;
-  const uint32 even_place = place - first_sparing * spared;  // as if the sections before had spared as much
-  const uint32 section = even_place / (per_section - spared), within = even_place % (per_section - spared);
-  return within % 2 ? end_of(section) - spared - 1 - within / 2 : section * per_section + within / 2;
+template <class O> DEVICE Corner group_corner(const Work& work, int group) {
+  return query_corner<O>(work.sequence, work.head, max(work.first + group * kGroupRows, 0));  // idle groups lie before it
 }
 
-template <class O, class Visit> DEVICE void each_work(const Call& call, Visit visit) {
-  const uint32 count = call.schedule.tiles * call.schedule.heads * call.schedule.sequences;
-  ROLLED for (uint32 turn = 0, index; (index = deal<O>(call.schedule, count, turn)) < count; ++turn) {
-    Work work = find_work<O, Axis::queries, O::kQueries>(call, index);
-    if (!work.exists) continue;
-    if constexpr (O::kGroups > 2) {
-      // Groups that the sequence leaves over idle in its first tile, which a causal mask makes the shortest.
-      const int groups = divide_up(work.sequence.queries, kGroupRows);
-      work.first -= (O::kGroups - 1 - (groups - 1) % O::kGroups) * kGroupRows;
+template <class O> DEVICE void gather_queries(const Call& call, const Work& work, Ring<1> ring) {
+  constexpr int kChunks = O::kKeyColumns / 8, kInFlight = 4;
+  const auto tile = ForwardMemory<O>().queries(0);
+  const QueryRows<O> rows{work.head * O::kHeadsPerTile, 0};
+  const int count = work.sequence.queries * O::kHeadsPerTile * kChunks;
+  ROLLED for (int first = 0; first < count; first += 32 * kInFlight) {
+    auto own = [&](int i) { return first + 32 * i + lane(); };
+    Words<4> chunks[kInFlight];
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      const Row row = rows.in(call.q, work.sequence, own(i) / kChunks);
+      chunks[i] = load_chunk<typename O::T, typename O::Q>(row, own(i) % kChunks * 8);
     }
-    visit(work);
+    ring.wait_until_empty();
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      if (own(i) < count) store_shared(tile.unit_address(own(i) / kChunks, own(i) % kChunks * 8), chunks[i]);
+    }
   }
+  ring.announce();
 }
 
-// Queries that see nothing get one tile past the last key, which loads as zeros, so that every work has a step.
-template <class O> DEVICE Span key_tiles(const Work& work) {
-  const Sequence& sequence = work.sequence;
-  const int last_query = min(work.first + O::kQueries, sequence.queries) - 1, past = divide_up(sequence.keys, O::kKeys);
-  const Span tiles = Span{sequence.keys_begin(max(work.first, 0)), sequence.keys_end(last_query)}.tiles(O::kKeys);
-  return tiles.size() ? tiles : Span{past, past + 1};
-}
-
-template <class O> DEVICE void load_queries(const Call& call, const TensorMap& map) {
-  using Tile = typename ForwardMemory<O>::QueryTile;
-  const ForwardMemory<O> memory;
+template <class O> DEVICE void deal_and_load_queries(const ForwardCall& given) {
+  using Memory = ForwardMemory<O>;
+  const Memory memory;
   WorkBoard board = memory.board();
-  each_work<O>(call, [&](const Work& work) {
-    auto corner = [&](int group) {  // an idle group must not read before the sequence
-      return query_corner<O>(work.sequence, work.head, max(work.first + group * kGroupRows, 0));
-    };
-    board.post(work);
-    // There is no room for these queries until just before they are needed.
-    ROLLED for (int group = 0; group < O::kGroups; ++group) {
-      if (is_elected()) Tile::prefetch(map, corner(group));
-    }
-    ROLLED for (int group = 0; group < O::kGroups; ++group) {
-      auto load = [&](int, Barrier landed) { memory.queries(group).load(map, corner(group), landed); };
-      memory.query_ring(group, board.count - 1).fill(Tile::kBytes, load);
+  deal<O>(given.call, board, [&](const Work& work) {
+    if constexpr (Memory::kGathersQueries) {
+      gather_queries<O>(given.call, work, memory.query_ring(0, board.count - 1));
+    } else if constexpr (!Memory::kWidensQueries) {
+      // There is no room for these queries until just before they are needed.
+      ROLLED for (int group = 0; group < O::kGroups; ++group) {
+        if (is_elected()) Memory::QueryTile::prefetch(given.q, group_corner<O>(work, group));
+      }
+      ROLLED for (int group = 0; group < O::kGroups; ++group) {
+        const Corner corner = group_corner<O>(work, group);
+        auto load = [&](int, Barrier landed) { memory.queries(group).load(given.q, corner, landed); };
+        memory.query_ring(group, board.count - 1).fill(Memory::QueryTile::kBytes, load);
+      }
     }
   });
-  board.post({});
-  ROLLED for (int group = 0; group < O::kGroups; ++group) {
-    memory.query_ring(group, board.count - 1).fill(0, [](int, Barrier) {});
+}
+
+// Calls `visit(walk)` at each tile of the work's keys. A warp that `leads` asks for more work in time for its loads.
+template <class O, class Visit>
+DEVICE void each_key_tile(const Call& call, const WorkBoard& board, const ForwardWork& work, bool leads, Visit visit) {
+  const int tiles = uniform(work.tiles.size()), asks_at = min(tiles, O::kAhead);
+  KeyWalk<O> walk(call, work.sequence, work.head * O::kHeadsPerTile / call.group, work.tiles.begin * O::kKeys);
+  ROLLED for (int left = tiles; left > 0; --left, walk.advance()) {
+    if (leads) board.ask(left == asks_at);
+    visit(walk);
   }
-}
-
-// Calls `visit(corner)` for each tile of keys that this block takes.
-template <class O, class Visit> DEVICE void each_key_tile(const Call& call, Visit visit) {
-  each_work<O>(call, [&](const Work& work) {
-    const Span tiles = key_tiles<O>(work);
-    Corner corner = key_corner<O>(work.sequence, work.head / call.group, tiles.begin * O::kKeys);
-    ROLLED for (int left = tiles.size(); left > 0; --left, corner.row += O::kKeys) visit(corner);
-  });
-}
-
-template <int Stages, class Tile>
-DEVICE void load_stage(Ring<Stages>& ring, Tile first_stage, const TensorMap& map, Corner corner) {
-  ring.fill(Tile::kBytes, [&](int stage, Barrier landed) {
-    Tile{first_stage.address + stage * Tile::kBytes}.load(map, corner, landed);
-  });
 }
 
 // A warp each for queries, keys and values, so that none waits for room that only another needs.
 template <class O> DEVICE void load_halves(const ForwardCall& given) {
   const ForwardMemory<O> memory;
-  const Call& call = given.call;
-  auto key_ring = memory.key_ring(), value_ring = memory.value_ring();
-  if (warp() == 0) {
-    load_queries<O>(call, given.q);
-  } else if (warp() == 1) {
-    each_key_tile<O>(call, [&](Corner corner) { load_stage(key_ring, memory.keys(0), given.k, corner); });
-  } else if (warp() == 2) {
-    each_key_tile<O>(call, [&](Corner corner) { load_stage(value_ring, memory.values(0), given.v, corner); });
-    value_ring.drain();
-  }
+  WorkBoard board = memory.board();
+  auto load_all = [&](bool leads, auto ring, auto first, const TensorMap& map, CacheStrides strides) {
+    board.each([&](const ForwardWork& work) {
+      auto load = [&](const KeyWalk<O>& walk) { walk.load(ring, first, first.kBytes, map, strides); };
+      each_key_tile<O>(given.call, board, work, leads, load);
+    });
+    ring.drain();
+  };
+  if (warp() == 0) deal_and_load_queries<O>(given);
+  else if (warp() == 1) load_all(true, memory.key_ring(), memory.keys(0), given.k, given.k_strides);
+  else if (warp() == 2) load_all(false, memory.value_ring(), memory.values(0), given.v, given.v_strides);
 }
 
 }  // namespace allsum::attention::hopper

@@ -1,13 +1,23 @@
 """Tile sizes of the Hopper kernels, measured on an H200, and the shared memory that they take."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
-from allsum.kernels.attention.hopper.tensor_map import PANEL_BYTES
+from allsum.kernels.attention import tiling as portable
 from allsum.kernels.attention.problem import Problem
-from allsum.kernels.attention.tiling import columns, divide_up
+from allsum.kernels.attention.tiling import columns, has_float8
+from allsum.kernels.operands import divide_up
+from allsum.kernels.tiles.architectures import shared_limit
+from allsum.kernels.tiles.hopper.tensor_map import GROUP_ROWS, PANEL_BYTES
 
-GROUP_ROWS = 64
-_CONTROL_BYTES = 512  # barriers, and the board of work
+_CONTROL_BYTES = 1024  # barriers, and the board of work
+_MOST_STAGES = 8
+
+# What a decode's time is made of, in the keys that a block would read meanwhile if all read at once.
+_KEYS_PER_WORK, _KEYS_PER_MERGE = 16, 128
+_TIME_ALONE = 0.3  # of a work, when no other block competes for memory
+_MOST_DECODE_SPLITS = 66  # a merge takes its parts in turn
 
 
 @dataclass(frozen=True)
@@ -16,7 +26,9 @@ class ForwardTiles:
     keys: int
     stages: int = 2
     load_registers: int = 24  # of each loading thread; the computing ones share the rest
-    raw_stages: int = 0  # of values that wait to be transposed
+    raw_stages: int = 0  # of float8 that waits to be widened or transposed
+    outboxes: bool = True  # without them, the output is stored from registers
+    ahead: int = 4  # tiles that are left to load when a block takes its next work
 
     @property
     def queries(self) -> int:
@@ -33,12 +45,6 @@ class BackwardTiles:
 _FORWARD = {64: ForwardTiles(3, 128, 2, 32), 128: ForwardTiles(2, 128), 256: ForwardTiles(2, 64)}
 # A third group hides more of the exponentials, but wastes more at the edges of short sequences.
 _LONG_128, _LONG = ForwardTiles(3, 80, 3, 32), 4096
-# A tile of keys and one of values pass through the loading warps' registers.
-_WIDENING = {
-    64: ForwardTiles(2, 128, load_registers=88),
-    128: ForwardTiles(2, 128, load_registers=104),
-    256: ForwardTiles(2, 32, 4, 88),
-}
 _FLOAT8_PRODUCTS = {
     64: ForwardTiles(3, 128, 3, 32, 2),
     128: ForwardTiles(3, 96, 3, 32, 2),
@@ -51,12 +57,55 @@ def width(problem: Problem) -> int:
     return next(most for most in (64, 128, 256) if max(problem.hdim_q, problem.hdim_v) <= most)
 
 
+def widens(problem: Problem) -> bool:
+    return has_float8(problem) and not problem.float8_products
+
+
+def _filled(problem: Problem, tiles: ForwardTiles, kind: str) -> ForwardTiles:
+    """With as many stages of that kind as fit."""
+    choices = (dataclasses.replace(tiles, **{kind: count}) for count in range(_MOST_STAGES, 1, -1))  # type: ignore[arg-type]
+    return next(each for each in choices if forward_shared_bytes(problem, each) <= shared_limit(problem.arch))
+
+
 def forward_tiles(problem: Problem) -> ForwardTiles:
-    if problem.data_type == "fp8":
-        return (_FLOAT8_PRODUCTS if problem.float8_products else _WIDENING)[width(problem)]
+    """Unless a call is long or has float8 products, its tile of keys is `portable.invariant_tiles`'."""
+    if problem.float8_products:
+        return _FLOAT8_PRODUCTS[width(problem)]
+    tiles = _FORWARD[width(problem)]
+    if widens(problem):
+        return _filled(problem, ForwardTiles(2, tiles.keys, load_registers=40, outboxes=False), "raw_stages")
+    if problem.family == "fwd_splitkv":
+        return (
+            ForwardTiles(2, tiles.keys, load_registers=40, outboxes=False)
+            if problem.num_splits > 1
+            else (dataclasses.replace(tiles, load_registers=40) if tiles.groups == 2 else tiles)
+        )
     seen_keys = problem.seqlen_k if problem.mask_type == "none" else problem.seqlen_k - problem.seqlen_q // 2
-    is_long = min(problem.seqlen_q, seen_keys) >= _LONG and not problem.window
-    return _LONG_128 if width(problem) == 128 and is_long else _FORWARD[width(problem)]
+    is_long = min(problem.seqlen_q, seen_keys) >= _LONG and not problem.window and not problem.invariant
+    return _LONG_128 if width(problem) == 128 and is_long else tiles
+
+
+def decode_tiles(problem: Problem) -> ForwardTiles:
+    tiles = ForwardTiles(1, _FORWARD[width(problem)].keys, load_registers=128, outboxes=False)
+    return _filled(problem, tiles, "raw_stages" if widens(problem) else "stages")
+
+
+def decode_splits(problem: Problem, multiprocessors: int) -> int:
+    works, keys, most = problem.batch * problem.nhead_k, portable.seen_keys(problem), portable.most_splits(problem)
+
+    def time(splits: int) -> float:
+        rounds, rest = divmod(works * splits, multiprocessors)
+        last = _TIME_ALONE + (1 - _TIME_ALONE) * rest / multiprocessors if rest else 0
+        return (rounds + last) * (keys / splits + _KEYS_PER_WORK) + _KEYS_PER_MERGE * (splits > 1)
+
+    most = min(most, _MOST_DECODE_SPLITS)
+    fewest = min(keys // portable.MOST_KEYS_PER_SPLIT, portable.MOST_WAVES * multiprocessors // works, most)
+    return min(range(max(fewest, 1), most + 1), key=time)
+
+
+def box_keys(problem: Problem, tiles: ForwardTiles) -> int:
+    """That the copy engine loads at once. They never cross a page."""
+    return math.gcd(problem.page_size, tiles.keys)
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
@@ -75,9 +124,9 @@ def _row_bytes(count: int, itemsize: int = 2) -> int:
 
 def forward_shared_bytes(problem: Problem, tiles: ForwardTiles) -> int:
     (key_columns, value_columns), itemsize = forward_columns(problem), 1 if problem.float8_products else 2
-    key, outbox = _row_bytes(key_columns, itemsize), _row_bytes(min(value_columns, 128))
-    raw = tiles.keys * _row_bytes(value_columns, itemsize)
-    values = value_columns * _row_bytes(tiles.keys, itemsize) if problem.float8_products else raw
+    key, outbox = _row_bytes(key_columns, itemsize), _row_bytes(min(value_columns, 128)) * tiles.outboxes
+    values = value_columns * _row_bytes(tiles.keys, 1) if itemsize == 1 else tiles.keys * _row_bytes(value_columns)
+    raw = tiles.keys * _row_bytes(max(value_columns, key_columns * widens(problem)), 1)
     streams = tiles.stages * (tiles.keys * key + values) + tiles.raw_stages * raw
     return tiles.queries * (key + outbox) + streams + _CONTROL_BYTES
 

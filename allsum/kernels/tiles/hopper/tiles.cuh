@@ -1,10 +1,10 @@
 // Swizzled tiles, their loads by the copy engine, and their products by groups of four warps.
 #pragma once
 
-#include "kernels/attention/hopper/primitives.cuh"
-#include "kernels/attention/hopper/wgmma.cuh"
+#include "kernels/tiles/hopper/primitives.cuh"
+#include "kernels/tiles/hopper/wgmma.cuh"
 
-namespace allsum::attention::hopper {
+namespace allsum::tiles {
 
 constexpr int kGroupRows = 64, kGroupThreads = 128;
 
@@ -24,7 +24,7 @@ template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
   // Of the 16-byte unit that starts there.
   DEVICE uint32 unit_address(int row, int column) const { return address + (offset(row, column) ^ row % 8u * 16); }
 
-  // The address of a unit among the first 32 bytes of its row, moved by multiples of 8 rows and of 32 bytes.
+  // The address of a unit, moved by multiples of 8 rows, and by columns that share no bit with its own.
   static DEVICE uint32 moved(uint32 unit, int rows, int columns) {
     return (unit ^ offset(0, columns) % kPitch) + offset(rows, columns) / kPitch * kPitch;
   }
@@ -34,9 +34,9 @@ template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
     return address + (offset(row + lane() % 16, column) ^ (lane() / 16 ^ lane() % 8) * 16);
   }
 
-  DEVICE void load(const TensorMap& map, Corner corner, Barrier landed) const {
+  template <bool Once = false> DEVICE void load(const TensorMap& map, Corner corner, Barrier landed) const {
     UNROLL for (int column = 0; column < Columns; column += kPanelColumns) {
-      load_box(address + offset(0, column), map, column, corner, landed);
+      load_box<Once>(address + offset(0, column), map, column, corner, landed);
     }
   }
   static DEVICE void prefetch(const TensorMap& map, Corner corner) {
@@ -44,28 +44,14 @@ template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
   }
 };
 
-// The copy engine checks each axis against one length, and packed sequences need their own. So a packed map has kFar
-// rows, of which a sequence is the last ones. The next axis moves on by rows to the sequence's end, and the last takes
-// kFar rows off again by wrapping around the address space. The map's own address must stay inside the array.
-template <class O> DEVICE Corner corner_of(int batch, int head, int row, int first, int count) {
-  constexpr int kFar = 1 << 30;
-  return O::kPacked ? Corner{kFar - count + row, head, first + count, kFar} : Corner{row, head, batch, 0};
-}
-template <class O> DEVICE Corner query_corner(const Sequence& sequence, int head, int query) {
-  return corner_of<O>(sequence.batch, head, query, sequence.first_query, sequence.queries);
-}
-template <class O> DEVICE Corner key_corner(const Sequence& sequence, int head, int key) {
-  return corner_of<O>(sequence.batch, head, key, sequence.first_key, sequence.keys);
-}
-
 // An operand whose depth runs along the rows of a tile, or down its columns if `Transposed`.
 template <class Tile, bool Transposed> struct TileOperand {
   static constexpr uint64 kSwizzle128 = 1ull << 62, kEightRows = uint64(8 * Tile::kPitch / 16) << 32;
   static constexpr uint32 kNextPanel = Tile::kPanelBytes / 16 << 16;
   Tile tile;
 
-  DEVICE Descriptor<Transposed> at(int depth) const {
-    const uint32 step = Transposed ? Tile::offset(depth, 0) : Tile::offset(0, depth);
+  DEVICE Descriptor<Transposed> at(int depth, int first = 0) const {
+    const uint32 step = Transposed ? Tile::offset(depth, first) : Tile::offset(first, depth);
     return {kSwizzle128 | kEightRows | (tile.address / 16 + (kNextPanel + step / 16))};
   }
 };
@@ -141,21 +127,31 @@ template <class T, int Columns> DEVICE void pin(Fragments<T, Columns>& fragments
     UNROLL for (uint32& word : words.at) pin(word);
   }
 }
-template <class Tile, bool Transposed> DEVICE void pin(TileOperand<Tile, Transposed>&) {}
+template <class Tile, bool Transposed> DEVICE void pin(const TileOperand<Tile, Transposed>&) {}
 
 enum class Sum { replace, add };
 
-// Starts the product of left's 64 vectors with right's `Columns` vectors, each `Depth` long.
-template <class T, int Depth, Sum How, int Columns, class Left, class Right>
-DEVICE void start_product(Accumulator<16, Columns>& sum, Left&& left, Right right) {
-  if constexpr (How == Sum::add) pin(sum);
+// Starts the product of left's 64 vectors with right's `Columns` vectors, each `Depth` long. An instruction's operands
+// must fit in the registers that a thread has at launch, so a large block takes the columns in pieces of `Widest`.
+template <class T, int Depth, int Widest = 256, int Columns, class Left, class Right>
+DEVICE void start_product(Accumulator<16, Columns>& sum, Left&& left, Right right, Sum how) {
+  constexpr int kFirst = Columns < Widest ? Columns : Widest;
   pin(left);
   open_products();
-  wgmma<T, How == Sum::add>(sum, left.at(0), right.at(0));
-  UNROLL for (int depth = kDepthStep<T>; depth < Depth; depth += kDepthStep<T>) {
-    wgmma<T, true>(sum, left.at(depth), right.at(depth));
+  UNROLL for (int depth = 0; depth < Depth; depth += kDepthStep<T>) {
+    const bool adds = depth || how == Sum::add;
+    wgmma<T>(sum, ColumnRange<0, kFirst>{}, left.at(depth), right.at(depth), adds);
+    if constexpr (kFirst < Columns) {
+      wgmma<T>(sum, ColumnRange<kFirst, Columns - kFirst>{}, left.at(depth), right.at(depth, kFirst), adds);
+    }
   }
   commit_products();
+}
+
+template <class T, int Depth, Sum How, int Widest = 256, int Columns, class Left, class Right>
+DEVICE void start_product(Accumulator<16, Columns>& sum, Left&& left, Right right) {
+  if constexpr (How == Sum::add) pin(sum);
+  start_product<T, Depth, Widest>(sum, left, right, How);
 }
 
 // Waits for all but the last `Pending` products that were started. Those that it waits for wrote `results`.
@@ -164,4 +160,4 @@ template <int Pending, class... Results> DEVICE void await_products(Results&... 
   (pin(results), ...);
 }
 
-}  // namespace allsum::attention::hopper
+}  // namespace allsum::tiles

@@ -1,9 +1,9 @@
 // How the warps of a block work together. The first four load, and each later group of four computes.
 #pragma once
 
-#include "kernels/attention/hopper/tiles.cuh"
+#include "kernels/tiles/hopper/tiles.cuh"
 
-namespace allsum::attention::hopper {
+namespace allsum::tiles {
 
 // Stages of shared memory, which loading warps fill and computing warps use, in turn. Each warp has its own copy.
 template <int Stages> struct Ring {
@@ -56,6 +56,16 @@ template <int Stages> struct Ring {
     advance();
   }
 
+  // The same, where every lane calls `load`.
+  template <class Load> DEVICE void fill_together(uint32 bytes, Load load) {
+    wait_until_empty();
+    if (is_elected()) full().arrive_and_expect(bytes);
+    __syncwarp();
+    load(stage, full());
+    __syncwarp();
+    advance();
+  }
+
   // In place of `fill`, by each warp that has stored its share of the stage.
   DEVICE void announce() {
     publish_shared();
@@ -81,20 +91,27 @@ template <int Groups> struct Turns {
   DEVICE Turns(int group) : group(group) {
     if (group == Groups - 1) pass();
   }
-  DEVICE void wait() const { sync_at<2 * kGroupThreads>(1 + group); }
-  DEVICE void pass() const { pass_by<2 * kGroupThreads>(group == Groups - 1 ? 1 : 2 + group); }
+  DEVICE void wait() const {
+    if constexpr (Groups > 1) sync_at<2 * kGroupThreads>(1 + group);
+  }
+  DEVICE void pass() const {
+    if constexpr (Groups > 1) pass_by<2 * kGroupThreads>(group == Groups - 1 ? 1 : 2 + group);
+  }
 };
 
 // Runs `load()` or `compute()`. The loading warps keep `LoadRegisters`, and hand the rest of theirs to the others.
-template <int Groups, int LoadRegisters, class Load, class Compute> DEVICE void specialise(Load load, Compute compute) {
-  constexpr int kAtLaunch = 512 / (Groups + 1) / 8 * 8;
-  if (computing_warp() < 0) {
-    shed_registers<LoadRegisters>();
+// A second loading group comes after the computing ones.
+template <int Groups, int LoadRegisters, int Loaders = 1, class Load, class Compute>
+DEVICE void specialise(Load load, Compute compute) {
+  constexpr int kAll = Groups + Loaders, kAtLaunch = 512 / kAll / 8 * 8;
+  constexpr bool kHandsOver = kAll > 2;  // two groups already have all that a thread can use
+  if (computing_warp() < 0 || (Loaders > 1 && computing_warp() >= 4 * Groups)) {
+    if constexpr (kHandsOver) shed_registers<LoadRegisters>();
     load();
   } else {
-    gain_registers<(kAtLaunch * (Groups + 1) - LoadRegisters) / Groups / 8 * 8>();
+    if constexpr (kHandsOver) gain_registers<(kAtLaunch * kAll - Loaders * LoadRegisters) / Groups / 8 * 8>();
     compute();
   }
 }
 
-}  // namespace allsum::attention::hopper
+}  // namespace allsum::tiles

@@ -1,9 +1,9 @@
 // wgmma: four warps multiply 64 rows, 32 bytes deep, in the background. Each warp's accumulator gets 16 of the rows.
 #pragma once
 
-#include "kernels/attention/tiles.cuh"
+#include "kernels/tiles/tiles.cuh"
 
-namespace allsum::attention::hopper {
+namespace allsum::tiles {
 
 // Where an operand lies in shared memory. Its depth runs along the rows there, unless it is `Transposed`,
 // which float8 cannot be.
@@ -23,9 +23,8 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(uint32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 // An asm statement must spell out its operands, so each width has its own. These list those of the accumulator.
-#define ALLSUM_SUMS(c)                                                                                            \
-  "+f"(sum.at[0][c]), "+f"(sum.at[0][c + 1]), "+f"(sum.at[1][c]), "+f"(sum.at[1][c + 1]), "+f"(sum.at[0][c + 2]), \
-      "+f"(sum.at[0][c + 3]), "+f"(sum.at[1][c + 2]), "+f"(sum.at[1][c + 3])
+#define ALLSUM_PAIR(r, c) "+f"(sum.at[r][First / 4 + c]), "+f"(sum.at[r][First / 4 + c + 1])
+#define ALLSUM_SUMS(c) ALLSUM_PAIR(0, c), ALLSUM_PAIR(1, c), ALLSUM_PAIR(0, c + 2), ALLSUM_PAIR(1, c + 2)
 #define ALLSUM_SUMS_16 ALLSUM_SUMS(0)
 #define ALLSUM_SUMS_32 ALLSUM_SUMS_16, ALLSUM_SUMS(4)
 #define ALLSUM_SUMS_48 ALLSUM_SUMS_32, ALLSUM_SUMS(8)
@@ -63,26 +62,29 @@ DEVICE void pin(uint32& word) { asm volatile("" : "+r"(word)::"memory"); }
   asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %" #flag ", 0;\n"                                        \
                "wgmma.mma_async.sync.aligned.m64n" #width kind " {" ALLSUM_NAMES_##width "}, " operands "; }" \
                : ALLSUM_SUMS_##width                                                                          \
-               : "n"(int(Adds)), __VA_ARGS__)
+               : "r"(int(adds)), __VA_ARGS__)
 
 #define ALLSUM_TYPED(width, flag, operands, turned, ...)                                                            \
   if constexpr (sizeof(T) == 1) ALLSUM_ASM(width, "k32.f32.e4m3.e4m3", flag, operands, __VA_ARGS__);                \
   else if constexpr (is_same<T, float16>) ALLSUM_ASM(width, "k16.f32.f16.f16", flag, operands turned, __VA_ARGS__); \
   else ALLSUM_ASM(width, "k16.f32.bf16.bf16", flag, operands turned, __VA_ARGS__)
 
-// sum = left * right, plus sum if it `Adds`. The letters are the numbers of the operands after the accumulator's.
-#define ALLSUM_WGMMA(width, a, b, c, d, e, f, g)                                                                   \
-  template <class T, bool Adds, bool Left, bool Right>                                                             \
-  DEVICE void wgmma(Accumulator<16, width>& sum, Descriptor<Left> left, Descriptor<Right> right) {                 \
-    ALLSUM_TYPED(width, a, "%" #b ", %" #c ", adds, 1, 1", ", %" #d ", %" #e, "l"(left.bits), "l"(right.bits),     \
-                 "n"(int(Left)), "n"(int(Right)));                                                                 \
-  }                                                                                                                \
-  template <class T, bool Adds, bool Right>                                                                        \
-  DEVICE void wgmma(Accumulator<16, width>& sum, const Words<4>& left, Descriptor<Right> right) {                  \
-    ALLSUM_TYPED(width, a, "{%" #b ", %" #c ", %" #d ", %" #e "}, %" #f ", adds, 1, 1", ", %" #g, "r"(left.at[0]), \
-                 "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right.bits), "n"(int(Right)));             \
+template <int First, int Count> struct ColumnRange {};
+
+// Those columns of sum = left * right, plus sum if it `adds`. The letters number the operands after the accumulator's.
+#define ALLSUM_WGMMA(width, a, b, c, d, e, f, g)                                                                    \
+  template <class T, class Sums, int First, bool Left, bool Right>                                                  \
+  DEVICE void wgmma(Sums& sum, ColumnRange<First, width>, Descriptor<Left> left, Descriptor<Right> right, bool adds) { \
+    ALLSUM_TYPED(width, a, "%" #b ", %" #c ", adds, 1, 1", ", %" #d ", %" #e, "l"(left.bits), "l"(right.bits),      \
+                 "n"(int(Left)), "n"(int(Right)));                                                                  \
+  }                                                                                                                 \
+  template <class T, class Sums, int First, bool Right>                                                             \
+  DEVICE void wgmma(Sums& sum, ColumnRange<First, width>, const Words<4>& left, Descriptor<Right> right, bool adds) { \
+    ALLSUM_TYPED(width, a, "{%" #b ", %" #c ", %" #d ", %" #e "}, %" #f ", adds, 1, 1", ", %" #g, "r"(left.at[0]),  \
+                 "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right.bits), "n"(int(Right)));              \
   }
 
+ALLSUM_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 ALLSUM_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 ALLSUM_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 ALLSUM_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
@@ -99,4 +101,4 @@ ALLSUM_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 ALLSUM_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 ALLSUM_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
-}  // namespace allsum::attention::hopper
+}  // namespace allsum::tiles

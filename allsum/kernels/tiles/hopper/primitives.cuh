@@ -1,10 +1,10 @@
 // The PTX that only sm_90a has, by name: barriers, the copy engine (TMA) and the hand-over of registers.
 #pragma once
 
-#include "kernels/attention/primitives.cuh"
+#include "kernels/tiles/primitives.cuh"
 #include "runtime/gpu_clock.cuh"
 
-namespace allsum::attention::hopper {
+namespace allsum::tiles {
 
 // ---- Warps
 
@@ -39,6 +39,14 @@ struct Barrier {
                  "r"(uint32(wanted))
                  : "memory");
   }
+  // At this barrier's place in another block of the cluster.
+  DEVICE void arrive_in(uint32 block, bool wanted) const {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0;\n"
+        "  @p mapa.shared::cluster.u32 remote, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+        "r"(block), "r"(uint32(wanted))
+        : "memory");
+  }
   DEVICE void arrive_and_expect(uint32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -60,6 +68,13 @@ struct Barrier {
   }
 };
 
+// Every thread of the cluster calls this, after which the blocks may use each other's new barriers.
+DEVICE void share_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
+}
+
 // Lets the copy engine and the tensor cores see what this thread has stored in shared memory.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -80,14 +95,6 @@ DEVICE uint32 narrow_to_float8(const float* values) {
   return word;
 }
 
-DEVICE Words<2> load_or_zeros(const void* source, bool present) {
-  Words<2> words = {};
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
-               : "+r"(words.at[0]), "+r"(words.at[1])
-               : "l"(source), "r"(uint32(present)));
-  return words;
-}
-
 // ---- The copy engine
 
 // A CUtensorMap of five axes, from tensor_map.py. What lies outside the array reads as zeros, and takes no writes.
@@ -95,25 +102,42 @@ struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
 
+// Where a box starts along the axes after the columns.
 struct Corner {
-  int row, head, batch, laps;
+  int row, outer[3];
 };
 
-#define ALLSUM_BOX "l"(&map), "r"(column), "r"(corner.row), "r"(corner.head), "r"(corner.batch), "r"(corner.laps)
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void load_box(uint32 address, const TensorMap& map, int column, Corner corner, Barrier landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::ALLSUM_BOX,
-      "r"(address), "r"(landed.address)
-      : "memory");
+#define ALLSUM_BOX "l"(&map), "r"(column), "r"(at.row), "r"(at.outer[0]), "r"(at.outer[1]), "r"(at.outer[2])
+
+#define ALLSUM_LOAD "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define ALLSUM_INTO " [%6], [%0, {%1, %2, %3, %4, %5}], [%7]"
+
+template <bool Once> DEVICE void load_box(uint32 address, const TensorMap& map, int column, Corner at, Barrier landed) {
+  if constexpr (Once) {
+    asm volatile(ALLSUM_LOAD ".L2::cache_hint" ALLSUM_INTO ", %8;" ::ALLSUM_BOX, "r"(address), "r"(landed.address),
+                 "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile(ALLSUM_LOAD ALLSUM_INTO ";" ::ALLSUM_BOX, "r"(address), "r"(landed.address) : "memory");
+  }
 }
 
-DEVICE void prefetch_box(const TensorMap& map, int column, Corner corner) {
+// Into each block of the cluster that has a bit in `blocks`, at the same address and barrier.
+DEVICE void multicast_box(uint32 address, const TensorMap& map, int column, Corner at, Barrier landed, uint16 blocks) {
+  asm volatile(ALLSUM_LOAD ".multicast::cluster" ALLSUM_INTO ", %8;" ::ALLSUM_BOX, "r"(address), "r"(landed.address),
+               "h"(blocks)
+               : "memory");
+}
+#undef ALLSUM_LOAD
+#undef ALLSUM_INTO
+
+DEVICE void prefetch_box(const TensorMap& map, int column, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::ALLSUM_BOX);
 }
 
-DEVICE void send_box(const TensorMap& map, int column, Corner corner, uint32 address) {
+DEVICE void send_box(const TensorMap& map, int column, Corner at, uint32 address) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::ALLSUM_BOX,
                "r"(address)
                : "memory");
@@ -130,4 +154,4 @@ DEVICE void commit_sends() { asm volatile("cp.async.bulk.commit_group;"); }
 // Until the copy engine has read all that this thread committed.
 DEVICE void wait_for_sends() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-}  // namespace allsum::attention::hopper
+}  // namespace allsum::tiles

@@ -3,21 +3,20 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
-from allsum.kernels.attention.invocation import has_aligned_rows
-from allsum.kernels.operands import Operand, Runner, contiguous_layout
-from allsum.kernels.staging import scratch
+from allsum.kernels.operands import Operand, Runner, contiguous_layout, has_aligned_rows
 from allsum.runtime.compiler import KernelSource
 from allsum.runtime.devices import get_gpu
 from allsum.runtime.dtypes import DType
 from allsum.runtime.launch import Launch, load_kernel
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import Shape
+from allsum.runtime.temporaries import scratch
 
 MOST_BLOCKS = 2**31 - 1
-_AXES = "pbhrc"  # part, batch, head, row, column: the strides of a `Tensor` in call.cuh
+_AXES = "pbhrc"  # part, batch, head, row, column: the strides of a `Tensor` in rows.cuh
 _WORKSPACE_ALIGNMENT = 256
 
 
@@ -68,16 +67,23 @@ def cpp_value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def kernel_source(header: str, kernel: str, options: Mapping[str, object]) -> KernelSource:
-    """`kernel<Options>`. An option whose name starts with "k" is a constant, and any other is a type."""
+def source_with_options(package: str, header: str, kernel: str, options: Mapping[str, object]) -> KernelSource:
+    """`kernel<Options>`, of the folder and namespace `package`, which has the `DefaultOptions`.
+
+    An option whose name starts with "k" is a constant, and any other is a type.
+    """
     members = "".join(
         f"  static constexpr auto {name} = {cpp_value(value)};\n" if name[0] == "k" else f"  using {name} = {value};\n"
         for name, value in options.items()
     )
-    prelude = f"namespace allsum::attention {{\nstruct Options : DefaultOptions {{\n{members}}};\n}}"
-    return KernelSource(
-        f"kernels/attention/{header}", f"allsum::attention::{kernel}<allsum::attention::Options>", prelude
-    )
+    space = f"allsum::{package}"
+    prelude = f"namespace {space} {{\nstruct Options : DefaultOptions {{\n{members}}};\n}}"
+    return KernelSource(f"kernels/{package}/{header}", f"{space}::{kernel}<{space}::Options>", prelude)
+
+
+def options_of(tiles: Any) -> dict[str, object]:
+    """A constant for each field of a dataclass: `load_registers` becomes `kLoadRegisters`."""
+    return {f"k{name.title().replace('_', '')}": value for name, value in asdict(tiles).items()}
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ class Step:
     shared_bytes: int = 0
     overlap: bool = False
     arch: str | None = None  # where it is not the GPU's own
+    cluster: int = 1
 
     def __post_init__(self) -> None:
         if self.blocks > MOST_BLOCKS:
@@ -115,9 +122,8 @@ class Step:
                 template.append(piece)
         varying.reverse()  # each may stand for several fields, which moves those after it
         kernel = load_kernel(self.source, get_gpu(gpu), self.arch)
-        launch = Launch(
-            kernel, "".join(formats), self.blocks, 32 * self.warps, shared_bytes=self.shared_bytes, overlap=self.overlap
-        )
+        options: dict[str, Any] = {"shared_bytes": self.shared_bytes, "cluster": self.cluster, "overlap": self.overlap}
+        launch = Launch(kernel, "".join(formats), self.blocks, 32 * self.warps, **options)
 
         def run(stream: int, pointers: list[int], numbers: Sequence[Any]) -> None:
             fields = template.copy()

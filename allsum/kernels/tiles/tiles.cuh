@@ -1,9 +1,24 @@
 // Tiles in registers and in shared memory, and their products on the tensor cores.
 #pragma once
 
-#include "kernels/attention/work.cuh"
+#include "kernels/tiles/primitives.cuh"
 
-namespace allsum::attention {
+namespace allsum::tiles {
+
+struct Span {
+  int begin, end;
+
+  DEVICE int size() const { return max(end - begin, 0); }
+  // The tiles that hold any of it.
+  DEVICE Span tiles(int tile_size) const {
+    return end > begin ? Span{begin / tile_size, divide_up(end, tile_size)} : Span{0, 0};
+  }
+  // One of `count` nearly equal pieces.
+  DEVICE Span piece(int index, int count) const {
+    int each = size() / count, longer = size() % count;
+    return {begin + index * each + min(index, longer), begin + (index + 1) * each + min(index + 1, longer)};
+  }
+};
 
 // A warp's float32 tile, laid out as both mma and wgmma leave it: four neighbouring lanes share each row.
 template <int Rows, int Columns> struct Accumulator {
@@ -15,6 +30,36 @@ template <int Rows, int Columns> struct Accumulator {
     UNROLL for (int r = 0; r < kOwnRows; ++r) {
       UNROLL for (int c = 0; c < kOwnColumns; ++c) visit(at[r][c], r, c);
     }
+  }
+};
+
+// An accumulator in the thread's local memory, for a kernel that needs it seldom and has no registers to spare.
+template <int Rows, int Columns> struct Stash {
+  static constexpr int kOwnColumns = Columns / 4;
+  Words<4> vectors[Rows / 8 * kOwnColumns / 4];
+
+  // The compiler would move an array with constant indices to registers. It does not know that this one is 0.
+  static DEVICE int index(int r, int c) { return gridDim.z - 1 + (r * kOwnColumns + c) / 4; }
+
+  DEVICE void put(const Accumulator<Rows, Columns>& values) {
+    UNROLL for (int r = 0; r < Rows / 8; ++r) {
+      UNROLL for (int c = 0; c < kOwnColumns; c += 4) {
+        UNROLL for (int i = 0; i < 4; ++i) vectors[index(r, c)].at[i] = bit_cast<uint32>(values.at[r][c + i]);
+      }
+    }
+  }
+
+  DEVICE void add_or_keep(Accumulator<Rows, Columns>& values, bool adds, bool keeps) {
+    UNROLL for (int r = 0; r < Rows / 8; ++r) {
+      UNROLL for (int c = 0; c < kOwnColumns; c += 4) tiles::add_or_keep(values.at[r] + c, vectors[index(r, c)], adds, keeps);
+    }
+  }
+
+  // Each of `values` becomes `combine(what was put there, that value, its r)`.
+  template <class Combine> DEVICE void combine_into(Accumulator<Rows, Columns>& values, Combine combine) const {
+    values.each([&](float& value, int r, int c) {
+      value = combine(bit_cast<float>(vectors[index(r, c)].at[c % 4]), value, r);
+    });
   }
 };
 
@@ -192,4 +237,4 @@ template <int Stages, class Load, class Use> DEVICE void pipeline(Span steps, Lo
   wait_for_copies<0>();
 }
 
-}  // namespace allsum::attention
+}  // namespace allsum::tiles
