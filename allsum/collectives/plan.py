@@ -65,7 +65,7 @@ class Plan:
     kernel: Kernel | None = None
     earlier_kernels: tuple[Kernel, ...] = ()  # of a call that does not fit in one kernel's parameters
     run: Callable[[Any], object] | None = None  # takes the stream's handle, or None on the host
-    steps: Callable[..., Any] | None = None  # takes the arrays, notes the call and returns its results: ops/steps.py
+    steps: Callable[..., Any] | None = None  # as `run`, with the arrays too. It notes the call, and returns its results
     then: Callable[[Stream, tuple[Array, ...]], object] | None = None  # follows it, with the call's stream and arrays
     outputs: tuple[int, ...] = ()  # the arrays that the call returns
     inputs: int = 1  # how many of a collective's first arrays make its size, in the totals and in a trace
@@ -125,7 +125,7 @@ class PlanCache(call_path.PlanCache):
         plan: Plan = planner(self, arrays, access, *options)
         if self.state.with_stamps and plan.run and plan.current_stream and plan.description:
             plan = dataclasses.replace(plan, run=self.state.with_stamps(plan.run))
-        return _in_nvtx_range(plan) if plan.current_stream and settings.nvtx() else plan
+        return _in_nvtx_range(plan) if plan.current_stream and not plan.steps and settings.nvtx() else plan
 
     def transport_for(self, layout: Layout, name: str) -> Transport:
         self.state.check()

@@ -29,12 +29,13 @@ OPERATIONS = {
     "linear_reduce_scatter": ("bias", "run width", "*segments"),
     "all_gather_linear": ("segments",),
     "dispatch": ("k", "num_experts", "max_tokens", "scales", "placement"),
-    "combine": ("the route of call",),
+    "combine": ("route",),
 }
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = ("packet", "one-shot", "two-shot", "staged", "direct", "native")
 COMPRESSIONS = ("int8",)
 MOST_RANKS = 16384
+ROUTE_BITS = 24  # of the number of a route. The bit above them is set, so that a kernel can fill them in
 
 _OPAQUE = "another dtype"
 CONTAINER, PYTHON_INT = "arrays", "a Python int"  # these take the place of a dtype
@@ -184,6 +185,7 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
     "bias": lambda is_given: "given" if is_given else "None",
     "max_tokens": lambda detail: str(detail - 1 if detail else None),
     "scales": lambda detail: ("None", "of one axis", f"{detail - 2} a token")[min(detail, 2)],
+    "route": lambda detail: f"number {detail % (1 << ROUTE_BITS)}",
     "placement": lambda checksum: f"with checksum {checksum:x}",
 }
 

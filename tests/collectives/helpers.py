@@ -1,5 +1,6 @@
 """Arrays for tests: inputs differ by rank and position, outputs start poisoned, and guard bytes surround them."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -7,7 +8,10 @@ import numpy as np
 import allsum
 from allsum.runtime.arrays import view
 from allsum.runtime.dtypes import resolve_dtype
+from allsum.runtime.libraries import import_cupy
+from allsum.runtime.temporaries import private_pool
 from allsum.validation import rank_input
+from tests.kernels.helpers import memory_of
 
 POISON = 0xA5
 GUARD_BYTES = 64
@@ -20,6 +24,24 @@ def inputs_of(comm, shape, dtype="float32", seed=0):
 
 def put(comm, array):
     return allsum.to_device(np.array(array), comm.device)
+
+
+def mirrored(comm, array):
+    """A NumPy array on the communicator's device, with the same strides and alignment."""
+    if comm.device == "cpu" or array is None:
+        return array
+    memory = memory_of(array)
+    pointer = put(comm, memory).data + (array.ctypes.data - memory.ctypes.data if array.size else 0)
+    return import_cupy().ndarray(array.shape, array.dtype, pointer, array.strides)
+
+
+def on_device(comm, value):
+    """With each NumPy array in a tuple or a dict mirrored."""
+    if isinstance(value, dict):
+        return {name: on_device(comm, item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(on_device(comm, item) for item in value)
+    return mirrored(comm, value) if isinstance(value, np.ndarray) else value
 
 
 def get(array):
@@ -91,6 +113,31 @@ def all_reduce_guarded(comm, inputs, op="sum", algorithm=None, offset=0):
 def for_shared_arrays(world):
     """The algorithm of a large all-reduce on `comm.empty`."""
     return "staged" if getattr(world, "transport", None) == "host" else "direct"
+
+
+@contextlib.contextmanager
+def replayed(comm, step):
+    """Runs `step` once, captures it, and gives what replays it. Thread ranks must not allocate while one waits."""
+    cupy = import_cupy()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        step()
+        comm.synchronize()
+        with private_pool() as _memory:
+            stream.begin_capture()
+            step()
+            graph = stream.end_capture()
+        graph.upload(stream)
+
+        def replay():
+            stream.synchronize()
+            comm.barrier()
+            graph.launch(stream)
+            comm.synchronize()
+            stream.synchronize()
+            comm.barrier()
+
+        yield replay
 
 
 def transport_of(comm):

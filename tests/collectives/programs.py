@@ -4,6 +4,7 @@ import functools
 
 from allsum.collectives.algorithms import container as containers
 from allsum.collectives.algorithms import exchange as exchanges
+from allsum.collectives.algorithms import experts
 from allsum.collectives.algorithms import rms_norm as fused
 from allsum.collectives.algorithms.selection import Call, Target
 from allsum.collectives.algorithms.table import select
@@ -12,8 +13,9 @@ from allsum.collectives.ops.basic import Collective
 from allsum.collectives.ops.containers import bundle
 from allsum.collectives.ops.rms_norm import request_for
 from allsum.collectives.requests import PATTERNS, Access, Container, Part, Transfer, World
+from allsum.collectives.signature import ROUTE_BITS, Signature
 from allsum.runtime import call_path
-from allsum.runtime.dtypes import resolve_dtype
+from allsum.runtime.dtypes import BFLOAT16, INT32, resolve_dtype
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
 from tests.collectives.machines import one_gpu
@@ -70,3 +72,28 @@ def rms_norm(ranks, rows, width, weight_dtype="bfloat16"):
     target = gpu_target(ranks)
     call = Call(target, request_for(World(0, target.geometry.ranks), x[1], 1e-6, weight[1].dtype), x, x)
     return fused.launch_for(call, [(x, 1), (weight, 2), (x, 4)], 1e-6)
+
+
+def experts_launches(target, addresses, tokens, most_tokens, hidden, k, owners):
+    """A dispatch and its combine. `addresses` are of x, the ids, the rows, the offsets, the route and the result."""
+
+    def matrix(address, rows, columns, dtype):
+        return experts.Operand(
+            0, address, Layout((rows, columns), (columns * dtype.itemsize, dtype.itemsize), dtype, 0, NUMPY)
+        )
+
+    x, ids, rows, offsets, table, out = addresses
+    route, absent = experts.RouteTable(matrix(table, 1, 1, INT32), most_tokens, k), experts.Operand(0)
+    room = matrix(rows, target.geometry.ranks * most_tokens * k, hidden, BFLOAT16)
+    arrays = matrix(x, tokens, hidden, BFLOAT16), absent, room, absent, matrix(ids, tokens, k, INT32)
+    there, back = (
+        Signature.of(name, (hidden,), BFLOAT16, details=(1 << ROUTE_BITS,)) for name in ("dispatch", "combine")
+    )
+    return (
+        experts.dispatch_launch(target, there, arrays, matrix(offsets, 1, 1, INT32), route, owners),
+        experts.combine_launch(target, back, (room, absent, matrix(out, tokens, hidden, BFLOAT16)), route),
+    )
+
+
+def expert_calls(machine, owners=(0, 1) * 8):
+    return experts_launches(gpu_target(machine), [ADDRESS] * 6, 128, 128, 7168, 8, owners)

@@ -7,7 +7,7 @@ import pytest
 from allsum.collectives.requests import Access
 from allsum.runtime.compiler import compile_for_gpu
 from tests.collectives.machines import GEFORCE_PAIR, NVSWITCH, TWO_SOCKETS, without_peer_access
-from tests.collectives.programs import collective, container, exchange, rms_norm
+from tests.collectives.programs import collective, container, exchange, expert_calls, rms_norm
 
 LARGE = 1 << 24
 FAMILIES = {
@@ -37,6 +37,9 @@ FAMILIES = {
     "container": lambda: container(2, "all_reduce", 1024),
     "container of two dtypes": lambda: container(8, "all_reduce", 1 << 16, ("bfloat16", "float32")),
     "exchange": lambda: exchange(4, LARGE),
+    "dispatch": lambda: expert_calls(8, sorted([*range(8)] * 4))[0],
+    "dispatch between GPUs": lambda: expert_calls(NVSWITCH)[0],
+    "combine": lambda: expert_calls(8)[1],
 }
 GENERAL = {
     "ragged": lambda: collective(3, "all_reduce", LARGE + 1, op="max", dtype="float8_e5m2", access=Access.WRITABLE),
@@ -66,7 +69,7 @@ def broken_rules(ptx, has_header):
         return any(re.match(pattern, instruction) for instruction in instructions)
 
     rules = {
-        "no read-modify-write": not any_like(r"(atom|red)\."),
+        "no read-modify-write": not any_like(r"(atom|red)\.(?!shared)"),
         "no non-coherent load": not any_like(r"ld\..*\.nc\b|ldu\."),
         "no trap": "trap" not in instructions,
         "no scope below .sys": not any_like(r"(ld|st|fence|membar)\..*\b(gpu|gl|cta|cluster)\b"),

@@ -3,15 +3,13 @@
 import os
 import random
 import signal
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from allsum import MismatchError, RankLostError, RankTimeoutError
-from allsum.collectives.ops.steps import Steps
 from allsum.validation import reference_combine, reference_dispatch
-from tests.collectives.helpers import Guarded, assert_same_bits, failure_of
+from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, get, mirrored, on_device, put, replayed
 from tests.collectives.jobs import Job
 from tests.kernels.helpers import DTYPES, VIEWS, laid_out
 from tests.kernels.helpers import random as normal
@@ -23,14 +21,18 @@ def random_ids(choose, tokens, k, experts):
     return np.array(choose.choices(some, k=tokens * k), choose.choice(["int32", "int64"])).reshape(tokens, k)
 
 
-def check_routings(comm, seed, count):
+def check_routings(comm, seed, count, views=tuple(VIEWS)):
     choose, layouts, ranks = random.Random(seed), random.Random(comm.rank), range(comm.size)
 
     def anyhow(array):
-        return laid_out(layouts.choice(list(VIEWS)), array) if array.size else array
+        return mirrored(comm, laid_out(layouts.choice(views), array) if array.size else array)
 
     for _ in range(count):
-        experts, k, hidden = choose.choice([1, 2, 7, 64]), choose.choice([0, 1, 2, 8]), choose.choice([0, 1, 13, 1001])
+        experts, k, hidden = (
+            choose.choice([1, 2, 7, 64]),
+            choose.choice([0, 1, 2, 8]),
+            choose.choice([0, 1, 13, 64, 1001, 7168]),
+        )
         dtype, tokens = choose.choice(DTYPES), [choose.choice([0, 1, 5, 90]) for _ in ranks]
         placement = choose.choice([None, choose.choices(ranks, k=experts), [comm.size - 1] * experts])
         max_tokens = choose.choice([None, max(tokens), 100])
@@ -45,22 +47,72 @@ def check_routings(comm, seed, count):
         assert_same_bits(room.read()[:used] if room else rows, expected[comm.rank][0])
         assert_same_bits(route.offsets, expected[comm.rank][1])
 
-        outputs = [normal((len(each), 11), dtype, rank + 9) for rank, (each, _) in enumerate(expected)]
+        width = choose.choice([11, 48, hidden])
+        outputs = [normal((len(each), width), dtype, rank + 9) for rank, (each, _) in enumerate(expected)]
         weights = choose.choice([None, [normal(each.shape, seed=rank) for rank, each in enumerate(ids)]])
-        own = np.full((len(rows), 11), np.nan, dtype)
+        own = np.full((len(rows), width), np.nan, dtype)
         own[:used] = outputs[comm.rank]
-        out = Guarded(comm, (tokens[comm.rank], 11), dtype)
+        out = Guarded(comm, (tokens[comm.rank], width), dtype)
         assert comm.combine(anyhow(own), route, weights and anyhow(weights[comm.rank]), out=out.array) is out.array
         assert_same_bits(out.read(), reference_combine(outputs, ids, experts, weights, placement=placement)[comm.rank])
 
 
-def test_any_routing_has_the_reference_bits(cpu_world):
-    cpu_world.run(lambda comm: check_routings(comm, 0, 40))
+def test_any_routing_has_the_reference_bits(world):
+    world.run(lambda comm: check_routings(comm, 0, 30))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_other_numbers_of_ranks(worlds, ranks):
-    worlds["cpu-threads"].run(lambda comm: check_routings(comm, ranks, 30), ranks)
+def test_other_numbers_of_ranks(threads, ranks):
+    threads.run(lambda comm: check_routings(comm, ranks, 20), ranks)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "k", "experts"), [(3000, 16, 8, 2048), (3, 300_000, 2, 6), (9, 4096, 128, 300)]
+)
+def test_many_windows_many_strips_and_the_limits(threads, tokens, hidden, k, experts):
+    def check(comm):
+        ids = [np.random.default_rng(rank).integers(-1, experts, (tokens - rank, k)) for rank in range(comm.size)]
+        inputs = [normal((len(own), hidden), "bfloat16", rank) for rank, own in enumerate(ids)]
+        expected = [rows for rows, _ in reference_dispatch(inputs, ids, experts)]
+        rows, route = comm.dispatch(put(comm, inputs[comm.rank]), put(comm, ids[comm.rank]), experts)
+        assert_same_bits(rows, expected[comm.rank])
+        assert_same_bits(comm.combine(rows, route), reference_combine(expected, ids, experts)[comm.rank])
+
+    threads.run(check)
+
+
+def test_a_graph_follows_new_routing(gpu_world):
+    def check(comm):
+        inputs = [normal((20 + rank, 512), "bfloat16", rank) for rank in range(comm.size)]
+        x, ids, results = put(comm, inputs[comm.rank]), put(comm, np.zeros((20 + comm.rank, 4), np.int32)), []
+
+        def step():
+            rows, route = comm.dispatch(x, ids, 10, max_tokens=32)
+            results[:] = rows, route, comm.combine(rows, route)
+
+        with replayed(comm, step) as replay:
+            for seed in range(5):
+                every = [random_ids(random.Random(9 * seed + rank), len(own), 4, 10) for rank, own in enumerate(inputs)]
+                ids.set(every[comm.rank].astype(np.int32))
+                replay()
+                expected, offsets = zip(*reference_dispatch(inputs, every, 10), strict=True)
+                assert_same_bits(results[0][: len(expected[comm.rank])], expected[comm.rank])
+                assert_same_bits(results[1].offsets, offsets[comm.rank])
+                assert_same_bits(results[2], reference_combine(expected, every, 10)[comm.rank])
+        return [comm.stats().calls[name] for name in ("dispatch", "combine")]
+
+    assert gpu_world.run(check) == [[6, 6]] * 3
+
+
+@pytest.mark.parametrize("max_tokens", [None, 2])
+def test_an_id_out_of_range_on_a_gpu_names_its_rank(gpu_world, max_tokens):
+    def check(comm):
+        x, ids = put(comm, normal((2, 4))), put(comm, np.array([[0, 1], [2, -7 if comm.rank == 2 else -1]]))
+        return failure_of(comm, lambda: comm.dispatch(x, ids, 3, max_tokens=max_tokens))
+
+    for error in gpu_world.run(check):
+        assert (type(error), error.ranks) == (MismatchError, [2])
+        assert " holds -7; expected 0 to 2, or -1" in str(error)
 
 
 def test_known_values(cpu_world):
@@ -86,41 +138,36 @@ def test_a_sum_is_in_the_order_of_k_and_rounded_once(cpu_world):
 
 
 @pytest.mark.parametrize("scales_shape", [(9,), (9, 3)])
-def test_float8_values_travel_with_their_scales(cpu_world, scales_shape):
+def test_float8_values_travel_with_their_scales(world, scales_shape):
     def check(comm):
         ids = [random_ids(random.Random(rank), 9, 2, 5) for rank in range(3)]
         kinds = ((9, 21), "float8_e4m3fn"), (scales_shape, "float32")
         parts = [[normal(*kind, seed=rank) for rank in range(3)] for kind in kinds]
-        rows, _ = comm.dispatch(tuple(part[comm.rank] for part in parts), ids[comm.rank], 5)
-        for got, part in zip(rows, parts, strict=True):
-            assert_same_bits(got, reference_dispatch(part, ids, 5)[comm.rank][0])
+        own = tuple(Guarded.holding(comm, part[comm.rank]).array for part in parts)
+        outs = [Guarded(comm, (54, *shape[1:]), dtype) for shape, dtype in kinds]
+        comm.dispatch(own, put(comm, ids[comm.rank]), 5, max_tokens=9, out=tuple(out.array for out in outs))
+        for out, part in zip(outs, parts, strict=True):
+            expected = reference_dispatch(part, ids, 5)[comm.rank][0]
+            assert_same_bits(out.read()[: len(expected)], expected)
 
-    cpu_world.run(check)
+    world.run(check)
 
 
-def test_a_token_crosses_to_a_rank_once(cpu_world):
+def test_plans_and_calls_that_do_not_block_follow_new_routing(world):
     def check(comm):
-        with mock.patch.object(Steps, "run", autospec=True, side_effect=Steps.run) as run:
-            comm.dispatch(normal((10, 4096)), np.tile(np.arange(4), (10, 1)), 12)
-        return sum(call.args[2].nbytes for call in run.call_args_list) / (10 * 4096 * 4)
-
-    assert cpu_world.run(check) == [pytest.approx(1, abs=0.01)] * 3
-
-
-def test_plans_and_calls_that_do_not_block_follow_new_routing(cpu_world):
-    def check(comm):
-        x, ids, before = normal((4, 8), seed=comm.rank), np.zeros((4, 2), np.int32), comm.stats().calls
+        x, ids = put(comm, normal((4, 8), seed=comm.rank)), put(comm, np.zeros((4, 2), np.int32))
+        before = comm.stats().calls
         plan = comm.plan("dispatch", x, ids, 6, max_tokens=4)
         works = []
         for seed in range(3):
-            ids[...] = np.random.default_rng([seed, comm.rank]).integers(0, 6, ids.shape)
+            ids[...] = put(comm, np.random.default_rng([seed, comm.rank]).integers(0, 6, ids.shape))
             rows, route = plan() if seed else comm.dispatch(x, ids, 6, async_op=True).wait()
             works.append(comm.combine(rows, route, async_op=True))
         for work in works:
-            assert_same_bits(work.wait(), 2 * x)
+            assert_same_bits(work.wait(), 2 * get(x))
         return [comm.stats().calls[name] - before.get(name, 0) for name in ("dispatch", "combine")]
 
-    assert cpu_world.run(check) == [[3, 3]] * 3
+    assert world.run(check) == [[3, 3]] * 3
 
 
 @pytest.mark.parametrize(
@@ -134,30 +181,32 @@ def test_plans_and_calls_that_do_not_block_follow_new_routing(cpu_world):
         ({"x": (np.ones((2, 4), "float32"), np.ones((2, 7), "float32"))}, "max_tokens None, scales 7 a token"),
     ],
 )
-def test_ranks_that_differ_get_a_mismatch(cpu_world, change, text):
+def test_ranks_that_differ_get_a_mismatch(world, change, text):
     def check(comm):
         arguments = {"x": np.ones((2, 4), "float32"), "expert_ids": np.zeros((2, 2), int), "num_experts": 3}
-        return failure_of(comm, lambda: comm.dispatch(**arguments | (change if comm.rank == 1 else {})))
+        arguments = on_device(comm, arguments | (change if comm.rank == 1 else {}))
+        return failure_of(comm, lambda: comm.dispatch(**arguments))
 
-    for error in cpu_world.run(check):
+    for error in world.run(check):
         assert (type(error), error.ranks) == (MismatchError, [1])
         assert text in str(error)
 
 
-def test_routes_of_two_dispatches_do_not_pass_for_one(cpu_world):
+def test_routes_of_two_dispatches_do_not_pass_for_one(world):
     def check(comm):
-        both = [comm.dispatch(normal((3, 4)), np.array(ids)[:, None], 3) for ids in ([0, 1, 2], [2, 1, 0])]
+        both = [comm.dispatch(put(comm, normal((3, 4))), put(comm, ids)[:, None], 3) for ids in ([0, 1, 2], [2, 1, 0])]
         return failure_of(comm, lambda: comm.combine(*both[comm.rank == 1]))
 
-    for error in cpu_world.run(check):
+    for error in world.run(check):
         assert (type(error), error.ranks) == (MismatchError, [1])
-        assert "combine, 4 × float32, the route of call" in str(error)
+        assert "combine, 4 × float32, route number" in str(error)
 
 
 @pytest.mark.parametrize("is_dead", [True, False], ids=["dead", "late"])
-def test_a_missing_rank_is_named(worlds, is_dead):
+def test_a_missing_rank_is_named(processes, is_dead):
     def rank_main(comm):
-        rows, route = comm.dispatch(normal((3, 4)), np.arange(3)[:, None], 3)
+        rows, route = comm.dispatch(put(comm, normal((3, 4))), put(comm, np.arange(3))[:, None], 3)
+        comm.synchronize()
         comm.barrier()
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL if is_dead else signal.SIGSTOP)
@@ -165,7 +214,7 @@ def test_a_missing_rank_is_named(worlds, is_dead):
         error = failure_of(comm, lambda: comm.combine(rows, route))
         return type(error), error.ranks
 
-    with Job(rank_main, worlds["cpu-processes"]) as job:
+    with Job(rank_main, processes) as job:
         assert [job.result(0), job.result(2)] == [(RankLostError if is_dead else RankTimeoutError, [1])] * 2
 
 
@@ -184,6 +233,8 @@ def test_bad_arguments_start_nothing(cpu_world):
             ({"expert_ids": ids[:1]}, ValueError, r"expert_ids has shape \(1, 2\); expected \[2, k\]"),
             ({"expert_ids": ids * 1.0}, TypeError, "expert_ids has dtype float64; expected int32 or int64"),
             ({"num_experts": 0}, ValueError, "num_experts is 0"),
+            ({"num_experts": 2049}, ValueError, "expected 1 to 2048"),
+            ({"expert_ids": np.zeros((2, 129), int)}, ValueError, "129 ids for each token; the limit is 128"),
             ({"num_experts": 3.0}, TypeError, "num_experts is 3.0"),
             ({"x": x[0]}, ValueError, r"expected \[tokens, hidden\]"),
             ({"x": (x, x, x)}, TypeError, "a pair of values and scales"),
@@ -195,6 +246,7 @@ def test_bad_arguments_start_nothing(cpu_world):
             ({"route": route.offsets}, TypeError, "expected the second result of dispatch"),
             ({"expert_outputs": rows[1:]}, ValueError, r"expected \[3, hidden\]"),
             ({"expert_outputs": rows.astype(int)}, TypeError, "expected float16 or bfloat16 or float32"),
+            ({"out": rows[:2]}, ValueError, "out overlaps expert_outputs"),
             ({"weights": x}, ValueError, r"weights has shape \(2, 4\); expected \[2, 2\]"),
             ({"weights": np.ones((2, 2))}, TypeError, "weights has dtype float64; expected float32"),
         ]

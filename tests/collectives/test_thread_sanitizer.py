@@ -18,12 +18,13 @@ from allsum.runtime.cache import SOURCE_ROOT
 from allsum.runtime.dtypes import FLOAT32, INT32
 from allsum.runtime.layout import Layout
 from allsum.runtime.libraries import NUMPY
-from tests.collectives.programs import container_launches, request
+from tests.collectives.programs import container_launches, experts_launches, request
 
 RUNS = 20  # some races show only under some schedules
 # Parameters hold addresses, so the program maps its memory at a fixed one, in a range that ThreadSanitizer allows.
 BASE, REGION_BYTES = 1 << 32, 1 << 20
 STATES, STATUS, INPUT, OUTPUT = 2 << 17, 3 << 17, 2 << 18, 3 << 18  # in each rank's region, after its workspace
+IDS, OFFSETS, ROUTE = (INPUT + (index << 15) for index in (2, 3, 4))
 DATA = 1024  # in a segment, after its addresses
 
 MAIN = """
@@ -31,6 +32,8 @@ MAIN = """
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include "collectives/algorithms/combine.cuh"
+#include "collectives/algorithms/dispatch.cuh"
 #include "collectives/algorithms/kernels.cuh"
 using namespace allsum;
 using namespace allsum::collectives;
@@ -44,6 +47,8 @@ template <class Call> void replay(void (*kernel)(Call), const char* parameters) 
     call.input_segment = {reinterpret_cast<uint64*>(input), input};
     call.output_segment = {reinterpret_cast<uint64*>(output), output};
   }
+  int32* ids = reinterpret_cast<int32*>(region + %(ids)d);
+  for (int entry = 0; entry < 64; ++entry) ids[entry] = (entry * entry + call.membership.rank) %% 7 - 1;
   memset(region + %(input)d, 0, 1 << 15);  // what a caller does between calls
   memset(region + %(output)d, 0, 1 << 15);
   kernel(call);
@@ -93,7 +98,7 @@ def programs_of(geometry, rank):
     for _ in range(120):
         name, count = (
             choose.choice(
-                [*PATTERNS, *["all_reduce"] * 6, "compressed", "uneven", "sendrecv", "container", "container"]
+                [*PATTERNS, *["all_reduce"] * 6, "compressed", "uneven", "sendrecv", "experts", *["container"] * 2]
             ),
             choose.choice([0, 12, 2400]),
         )
@@ -101,6 +106,11 @@ def programs_of(geometry, rank):
         x = array(INPUT, count)
         if name == "container":
             yield from container_launches(target, choose.choice(["all_reduce", "broadcast"]), parts(count), algorithm)
+            continue
+        if name == "experts":
+            addresses = [own + place for place in (INPUT + DATA, IDS, OUTPUT + DATA, OFFSETS, ROUTE, INPUT + DATA)]
+            owners = [expert % ranks for expert in range(6)]
+            yield from experts_launches(target, addresses, (rank + count) % 7, 6, choose.choice([8, 200]), 2, owners)
             continue
         if name == "sendrecv":
             pair = (x, (rank + 1) % ranks, True), (array(OUTPUT, count), (rank - 1) % ranks, False)
@@ -146,7 +156,7 @@ def build(folder, geometry, damage=None):
 
     calls = "".join(f"case {rank}: {''.join(map(replay, programs_of(geometry, rank)))} break;" for rank in range(ranks))
     values = {"calls": calls, "ranks": ranks, "base": BASE, "region": REGION_BYTES, "status": STATUS, "data": DATA}
-    (folder / "main.cpp").write_text(MAIN % (values | {"input": INPUT + DATA, "output": OUTPUT + DATA}))
+    (folder / "main.cpp").write_text(MAIN % (values | {"input": INPUT + DATA, "output": OUTPUT + DATA, "ids": IDS}))
     compiler = ["c++", "-std=c++17", "-O0", "-w", "-fsanitize=thread", "-I.", "main.cpp", "-o", "main", "-pthread"]
     subprocess.run(compiler, cwd=folder, check=True, timeout=240)
 

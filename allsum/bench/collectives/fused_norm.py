@@ -10,21 +10,19 @@ from typer import Option
 
 from allsum.bench.collectives import options
 from allsum.bench.collectives.cases import Case, Trial
-from allsum.bench.collectives.libraries import Call, Library, Nccl
+from allsum.bench.collectives.in_graphs import seconds_in_stages
+from allsum.bench.collectives.libraries import Library, Nccl
 from allsum.bench.command import CsvOption, JsonOption
 from allsum.bench.ranks.bench_ranks import BenchRanks
 from allsum.bench.ranks.jobs import READY, is_reporter, run_jobs
 from allsum.bench.report import Column, Report, describe_machine, table_header, table_row
-from allsum.bench.timing import Graphs, time_streams, wait_for
 from allsum.kernels import add_rms_norm
 from allsum.runtime.arrays import Array, to_device
 from allsum.runtime.libraries import import_cupy
 from allsum.validation import rank_input, reference_all_reduce
 
-RankCall = tuple[Call, Call, int]  # one rank's collective, what follows it, and its stream
-
 _DTYPE = "bfloat16"
-_CALLS, _REPEATS = 100, 5
+_CALLS = 100
 _DISTINCT_ROWS = 67  # they then repeat, which keeps the reference quick
 _COLUMNS = {
     "ranks": Column("ranks", 5),
@@ -36,26 +34,6 @@ _COLUMNS = {
     "nccl_ratio": Column("ratio", 5, ".2f"),
     "wrong": Column("#wrong", 6),
 }
-
-
-def _seconds(library: Library, calls: int, ranks: list[RankCall]) -> list[float]:
-    """Each rank's time for a call, in a graph of many. A single call is made eagerly, and loads what it needs."""
-
-    def run() -> None:
-        for _ in range(calls):
-            with library.group():
-                for collective, _, _ in ranks:
-                    collective()
-            for _, norm, _ in ranks:
-                norm()
-
-    streams = [stream for _, _, stream in ranks]
-    if calls == 1:
-        run()
-        wait_for(streams)
-        return [0.0] * len(ranks)
-    with Graphs(run, streams) as graphs:
-        return [statistics.median(samples) / calls for samples in time_streams(graphs.replay, streams, _REPEATS)]
 
 
 def _bits(array: Array) -> Array:
@@ -78,7 +56,7 @@ def _point(bench_ranks: BenchRanks, nccl: Nccl, tokens: int, hidden: int) -> Ite
     all_reduce = comm.plan("all_reduce", x, out=sums, stream=stream)
     peer = nccl.bind(Trial(Case("all_reduce", bench_ranks.size, x.size, _DTYPE, "sum"), "nccl"), x, sums)
     expected = add_rms_norm(exact, residual, weight)
-    bench_ranks.together(functools.partial(_seconds, nccl, 1), (peer, norm, stream.ptr))
+    seconds_in_stages(bench_ranks, stream.ptr, nccl, (peer, norm), 0)
     all_reduce()
     fused()
     comm.synchronize()
@@ -86,12 +64,11 @@ def _point(bench_ranks: BenchRanks, nccl: Nccl, tokens: int, hidden: int) -> Ite
 
     row: dict[str, Any] = {"ranks": bench_ranks.size, "tokens": tokens, "hidden": hidden}
     own, calls_in_graph = Library(bench_ranks, stream), _CALLS if x.nbytes <= 1 << 20 else _CALLS // 10
-    ways = {"nccl": (nccl, peer, norm), "two_calls": (own, all_reduce, norm), "fused": (own, fused, lambda: None)}
+    ways: dict[str, Any] = {"nccl": (nccl, peer, norm), "two_calls": (own, all_reduce, norm), "fused": (own, fused)}
     for name, (library, *calls) in ways.items():
         for array in out:
             array.fill(0)
-        seconds = bench_ranks.together(functools.partial(_seconds, library, calls_in_graph), (*calls, stream.ptr))
-        row[f"{name}_us"] = statistics.fmean(bench_ranks.gather(seconds)) * 1e6
+        row[f"{name}_us"] = seconds_in_stages(bench_ranks, stream.ptr, library, calls, calls_in_graph) * 1e6
     comm.synchronize()
     wrong = [int(np.count_nonzero(_bits(ours) != _bits(wanted))) for ours, wanted in zip(out, expected, strict=True)]
     row["wrong"] = sum(bench_ranks.gather(sum(wrong)))

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -168,6 +168,14 @@ class Nccl(Library):
         options = [value for value in (case.op and nccl.OPS[case.op], case.root) if value is not None]
         function = nccl.function(_NCCL_FUNCTIONS[case.collective])
         return functools.partial(function, source, target, *elements, *options, *queue)
+
+    def exchange(self, sends: Iterable[Array], receives: Iterable[Array]) -> None:
+        """Inside a group: one array to each rank, and one from each."""
+        for name, arrays in (("ncclSend", sends), ("ncclRecv", receives)):
+            for peer, array in enumerate(arrays):
+                if array.nbytes:
+                    elements = view(array, name)[0], array.nbytes, nccl.DATA_TYPES["uint8"]
+                    nccl.function(name)(*elements, peer, self._communicator, self.stream.ptr)
 
     def group(self) -> AbstractContextManager[None]:
         return nccl.group()

@@ -156,7 +156,8 @@ class Calls : public Object<Calls> {
 
   Ref python_enter(Arguments arguments) {
     Ref operation = Summary::operation_of(arguments[1]);
-    Summary summary = {operation, Py_None, arguments.size > 3 ? to_unsigned(arguments[3]) : 0, false};
+    uint64 bytes = arguments.size > 3 ? to_unsigned(arguments[3]) : 0;
+    Summary summary = {operation, Py_None, bytes, arguments.size > 4 && is_true(arguments[4])};
     return number(enter(arguments[0], arguments[1], {}, is_true(arguments[2]), summary));
   }
 

@@ -159,7 +159,7 @@ class Invocation {
     {
       std::optional<Calls::Claim> claim;
       if (!has_turn) claim.emplace(calls_, plan.resources);
-      if (plan.steps) return void(results_ = own(PyObject_CallObject(plan.steps, arrays())));
+      if (plan.steps) return void(results_ = call(plan.steps, handle, arrays()));
       PyObject* description = signature_ ? nullptr : static_cast<PyObject*>(plan.description);
       uint64 serial = 0, *replays = nullptr;
       if (plan.description) {
@@ -173,8 +173,11 @@ class Invocation {
     if (plan.then) call(plan.then, stream_, arrays());
   }
 
-  // Part of a call on the host, which has the turn and has been noted as `serial`.
-  void run_step(const Plan& plan, uint64 serial) { plan.kernel ? launch(*plan.kernel, serial, Py_None, false) : void(call(plan.run, Ref(Py_None))); }
+  // Part of a call that has the turn, and has been noted as `serial`. The stream is a handle, or None on the host.
+  void run_step(const Plan& plan, uint64 serial, uint64* replays) {
+    bool capturing = stream_ != Py_None && runtime::is_capturing(to_pointer(stream_));
+    plan.kernel ? launch(*plan.kernel, serial, stream_, capturing, replays) : void(call(plan.run, Ref(stream_)));
+  }
 
   Ref arrays() {
     return tuple_of(count_, [&](size_t i) { return (*this)[i].array; });
@@ -298,9 +301,9 @@ class PlanCache : public Object<PlanCache> {
   }
 
   Ref run_step(Arguments arguments) {
-    Invocation invocation(Calls::of(calls_), Py_None, arguments.from(3).size);
-    std::shared_ptr<Plan> plan = prepare(arguments.from(1), invocation);
-    return invocation.run_step(*plan, to_unsigned(arguments[0])), Py_None;
+    Invocation invocation(Calls::of(calls_), arguments[3], arguments.from(4).size);
+    std::shared_ptr<Plan> plan = prepare(arguments.from(2), invocation);
+    return invocation.run_step(*plan, to_unsigned(arguments[0]), to_pointer<uint64>(arguments[1])), Py_None;
   }
 
   Ref set_segments(Arguments arguments) { return segments_ = Segments(arguments[0]), Py_None; }

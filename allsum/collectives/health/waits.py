@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from allsum.collectives.algorithms.device.workspace import Failure, Status
-from allsum.collectives.health.wording import counts_mismatch, mismatch, pair_mismatch
+from allsum.collectives.health.wording import bad_expert, counts_mismatch, mismatch, pair_mismatch
 from allsum.collectives.signature import Signature
 from allsum.errors import MismatchError
 from allsum.runtime import call_path
@@ -90,4 +90,7 @@ class KernelStatus:
             return pair_mismatch(members[self.ranks[page.sender]], sent, rank, expected)
         if page.failure == Failure.COUNTS_MISMATCH:
             return counts_mismatch(members[self.ranks[page.sender]], page.signatures[0][0], rank, page.signatures[1][0])
+        if page.failure == Failure.BAD_EXPERT:
+            expert = ctypes.c_int64(page.signatures[0][0]).value
+            return bad_expert(members[self.ranks[page.sender]], expert, page.signatures[1][0])
         return None

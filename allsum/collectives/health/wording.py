@@ -52,6 +52,11 @@ def counts_mismatch(sender: int, sent_bytes: int, receiver: int, expected_bytes:
     return pair_mismatch(sender, f"{sent_bytes} bytes in all_to_all", receiver, f"{expected_bytes} bytes")
 
 
+def bad_expert(rank: int, expert: int, experts: int) -> MismatchError:
+    expected = f"expected 0 to {experts - 1}, or -1 for no expert"
+    return MismatchError(f"expert_ids of rank {rank} holds {expert}; {expected}", [rank])
+
+
 def damaged(sender: int, receiver: int, reason: object) -> RankLostError:
     return RankLostError(f"a message from rank {sender} to rank {receiver} arrived damaged ({reason})", [sender])
 

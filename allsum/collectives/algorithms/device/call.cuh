@@ -40,8 +40,9 @@ template <class Step> DEVICE bool for_windows(Windows windows, Step step) {
   return true;
 }
 
-// An algorithm has `run`, and may replace these two.
+// An algorithm has `run`, and may replace these.
 struct Algorithm {
+  template <class Call> static DEVICE const Signature& signature(const Call& call) { return call.signature; }
   // Start loads that need no round number, so that they travel while it does.
   template <class Call> DEVICE void preload(const Call&) {}
   template <class Group, class Call> static DEVICE void announce(Group& group, const Call&) { group.announce(); }
@@ -49,7 +50,8 @@ struct Algorithm {
 
 template <class Algorithm, class Call> KERNEL void collective(PARAMETERS Call call) {
   await_previous_kernel();
-  Group<typename Call::Geometry> group(call.membership, call.signature);
+  const Signature& signature = Algorithm::signature(call);
+  Group<typename Call::Geometry> group(call.membership, signature);
   Algorithm algorithm;
   algorithm.preload(call);
   if (!group.may_start()) return;

@@ -18,7 +18,7 @@ namespace allsum::collectives {
 
 using RankSet = uint64;
 constexpr bool kOnGpu = false;
-constexpr uint32 kThreads = 1;
+constexpr uint32 kThreads = 1, kLanes = 1;
 constexpr int kLoadsInFlight = 1;  // the processor reorders by itself
 
 DEVICE uint32 thread() { return 0; }
@@ -32,6 +32,7 @@ template <int Ranks, class Visit> DEVICE void for_watched_ranks(Visit visit) {
 }
 DEVICE bool any_watcher(bool condition) { return condition; }
 
+DEVICE uint32 count_in_block(uint32& counter) { return counter++; }
 DEVICE void sync_block() {}
 DEVICE bool all_threads(bool condition) { return condition; }
 

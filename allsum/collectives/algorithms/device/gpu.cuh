@@ -1,5 +1,5 @@
 // The vocabulary on a GPU. All inline PTX of the collectives is here.
-// Whatever a peer may race with has .sys scope, and nothing is a read-modify-write or a non-coherent load.
+// Whatever a peer may race with has .sys scope, and no global access is a read-modify-write or a non-coherent load.
 #pragma once
 
 #ifndef ALLSUM_THREADS
@@ -18,7 +18,7 @@ namespace allsum::collectives {
 
 using RankSet = uint32;
 constexpr bool kOnGpu = true;
-constexpr uint32 kThreads = ALLSUM_THREADS;
+constexpr uint32 kThreads = ALLSUM_THREADS, kLanes = 32;
 constexpr int kLoadsInFlight = 8;  // for each thread. Sixteen are no faster, and spill
 
 DEVICE uint32 thread() { return threadIdx.x; }
@@ -33,6 +33,9 @@ template <int Ranks, class Visit> DEVICE void for_watched_ranks(Visit visit) {
   if (thread() - kFirstWatcher < Ranks) visit(thread() - kFirstWatcher);
 }
 DEVICE bool any_watcher(bool condition) { return __any_sync(~0u, condition); }
+
+// Returns the count before. The counter is in shared memory.
+DEVICE uint32 count_in_block(uint32& counter) { return atomicAdd(&counter, 1); }
 
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool all_threads(bool condition) { return __syncthreads_count(condition) == kThreads; }  // none may have left

@@ -165,6 +165,12 @@ template <class G> class Group : public Member<G> {
   DEVICE Slot next_stage(uint32 owner, uint32 sender, Hop hop = kOperands) const { return stage(counters_.barriers, owner, sender, hop); }
   DEVICE Slot last_stage(uint32 owner, uint32 sender, Hop hop = kOperands) const { return stage(counters_.barriers - 1, owner, sender, hop); }
 
+  // All of those slots of `owner` as one, for an algorithm that divides it in another way than by sender.
+  DEVICE char* next_pool(uint32 owner) const { return pool(counters_.barriers, owner); }
+  DEVICE char* last_pool(uint32 owner) const { return pool(counters_.barriers - 1, owner); }
+
+  DEVICE uint32 call_number() const { return counters_.calls; }
+
   // A slot that stays with `owner` between calls. No other algorithm of two CPU ranks uses a rank's slot for itself.
   DEVICE Slot loan(uint32 owner) const { return stage(0, owner, owner, kOperands); }
 
@@ -225,6 +231,11 @@ template <class G> class Group : public Member<G> {
     bool traded = !kOnGpu && barriers / 2 % 2;
     char* slot = channel().stages[barriers % Geometry::kStageSets][hop][traded ? owner : sender];
     return {at_peer(traded ? sender : owner, slot), Geometry::kStageBytes};
+  }
+
+  DEVICE char* pool(uint64 barriers, uint32 owner) const {
+    if constexpr (is_pair_of_cores<Geometry>) return stage(barriers, owner, 1 - owner, kOperands).data;  // the other is a loan
+    else return at_peer(owner, channel().stages[barriers % Geometry::kStageSets][kOperands][0]);
   }
 
   DEVICE void send_header(uint32 peer, const Signature& signature, Note note) const {

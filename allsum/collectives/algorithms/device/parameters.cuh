@@ -19,7 +19,7 @@ struct Signature {
   DEVICE bool operator!=(const Signature& other) const { return high != other.high || low != other.low; }
 };
 
-enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kCountsMismatch, kTimeout, kLost, kAborted, kInterrupted, kHalted };
+enum Failure : uint64 { kNone, kMismatch, kPairMismatch, kCountsMismatch, kTimeout, kLost, kAborted, kInterrupted, kHalted, kBadExpert };
 
 // `halted` has copies, this many words apart. Loads of one word by every warp would queue up.
 constexpr uint32 kHaltCopies = 32, kHaltStride = 32;
@@ -37,7 +37,7 @@ struct Status {
   uint64 serial;                     // of the call that failed, or has waited long
   uint64 waited_ns[kMostRanks];      // for each rank that a long or failed wait is missing
   Signature signatures[kMostRanks];  // kMismatch: every rank's. Of a pair: the sender's, then the receiver's
-  uint64 sender;                     // kPairMismatch, and kCountsMismatch, whose signatures are counts of bytes
+  uint64 sender;                     // of a pair, or of a bad expert id. kCountsMismatch and kBadExpert have numbers for signatures
   uint64 waited_for_ns[kMostRanks];  // in all, by the rank that was the last to arrive
 };
 

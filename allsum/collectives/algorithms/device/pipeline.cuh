@@ -37,9 +37,6 @@ template <class Group, class First, class... Later> DEVICE bool pipeline(Group& 
   }
 }
 
-// Two processor cores trade their slots for each other, and keep their own for loans.
-template <class Geometry> constexpr bool is_pair_of_cores = !kOnGpu && !Geometry::kIsLinked && Geometry::kRanks == 2;
-
 // Where a rank puts what every rank is to read in the next phase. Between GPUs it writes a copy to each, or to `Only`.
 // Otherwise reading costs no more than writing, so it writes one copy, in its own slot.
 template <int Only = -1, class Group> DEVICE auto publication(const Group& group) {

@@ -1,6 +1,7 @@
 // The few words in which every algorithm is written. gpu.cuh and cpu.cuh each define all of them:
 //
 //   thread(), block(), blocks(), kThreads     where this thread stands; a CPU rank is one block of one thread
+//   kLanes, count_in_block                    the threads that move a run together, and a counter that a block shares
 //   load<V>, store                            plain accesses of a Vector, a Payload or a Word
 //   load_packet, store_packet                 relaxed accesses that another device may race with
 //   load_acquire, store_release               flags that publish other data, as does acquire_packet

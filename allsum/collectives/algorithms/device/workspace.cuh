@@ -62,6 +62,9 @@ struct Geometry {
   };
 };
 
+// Two processor cores trade their slots for each other, and keep their own for loans.
+template <class Geometry> constexpr bool is_pair_of_cores = !kOnGpu && !Geometry::kIsLinked && Geometry::kRanks == 2;
+
 template <class Geometry> struct Membership : Place {
   using Channel = typename Geometry::Channel;
   using ChannelState = typename Geometry::ChannelState;

@@ -111,6 +111,7 @@ class Failure(enum.IntEnum):
     ABORTED = 6
     INTERRUPTED = 7
     HALTED = 8
+    BAD_EXPERT = 9
 
 
 class Status(ctypes.Structure):
