@@ -28,6 +28,8 @@ SUITES = {
     "decode": "allsum.bench.decode:command",
     "kernels": "allsum.bench.kernels.suite:command",
     "linear": "allsum.bench.kernels.products:command",
+    "invariance": "allsum.bench.invariance:command",
+    "products": "allsum.bench.collectives.products:command",
     "experts": "allsum.bench.collectives.experts:command",
     "attention": "allsum.bench.attention.suite:command",
 }

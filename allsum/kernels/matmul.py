@@ -1,4 +1,4 @@
-"""Matrix products: on the GPU cuBLAS, or matvec.py for one row, and on the CPU NumPy's BLAS or segmented/."""
+"""Products: on the GPU cuBLAS, or matvec.py for one row, and on the CPU NumPy's BLAS. Or else segmented/."""
 
 import dataclasses
 import functools
@@ -25,11 +25,11 @@ from allsum.kernels.operands import (
 )
 from allsum.kernels.operation import Operation
 from allsum.kernels.segmented.functions import linear_in
-from allsum.kernels.staging import scratch
 from allsum.runtime.arrays import Array
 from allsum.runtime.devices import call, get_gpu
 from allsum.runtime.layout import merge_axes
 from allsum.runtime.streams import Stream
+from allsum.runtime.temporaries import scratch
 
 _PANEL_ELEMENTS = 1 << 21  # bounds the float32 copies on the CPU, yet leaves BLAS products that it runs at full speed
 _FEW_ROWS = 4  # for so few, widening the weight takes longer than multiplying by it

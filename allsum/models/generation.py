@@ -9,10 +9,10 @@ import numpy as np
 
 from allsum import kernels
 from allsum.kernels.operands import AT_LEAST_ONE, NOT_NEGATIVE, PROBABILITY, WHOLE
-from allsum.kernels.staging import private_pool
 from allsum.models.cache import Cache
 from allsum.models.llama import Llama
 from allsum.runtime.arrays import Array, to_device
+from allsum.runtime.temporaries import private_pool
 
 PROMPT_CHUNK_TOKENS = 2048  # bounds the activations of a long prompt, and still fills the tensor cores
 _SCORED_ROWS = 256  # bounds the logits
@@ -148,7 +148,7 @@ def _draws(
                 return
             if len(going) < len(indices):
                 indices, batch, steps = [indices[i] for i in going], batch.select(xp.asarray(going)), None
-            steps = steps or _repeated(functools.partial(step, batch, batch.tokens[:, np.newaxis]), xp)
+            steps = steps or _repeated(functools.partial(step, batch, batch.tokens[:, np.newaxis]), model)
             if xp is np:
                 yield from draws
                 next(steps)
@@ -167,14 +167,14 @@ def check_options(max_tokens: int, temperature: float, top_k: int | None, top_p:
     WHOLE.number(seed or 0, "seed")
 
 
-def _repeated(step: Callable[[], None], xp: Any) -> Iterator[None]:
+def _repeated(step: Callable[[], None], model: Llama) -> Iterator[None]:
     """Run `step` once for each item taken. On a GPU the first run loads its kernels, and the rest replay one graph."""
     step()
     yield
-    while xp is np:
+    while not model.is_capturable:
         step()
         yield
-    with private_pool() as _memory_of_the_graph, xp.cuda.Stream(non_blocking=True) as stream:
+    with private_pool() as _memory_of_the_graph, model.xp.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         try:
             step()

@@ -42,10 +42,7 @@ class _Layer(NamedTuple):
 
 def _choose_runs(comm: Communicator, config: Config, invariant: bool | None) -> Runs | None:
     """None for a model that is not invariant."""
-    if comm.device != "cpu" and (invariant or config.mixture):
-        feature = "invariant=True" if invariant else "a mixture of experts"
-        raise ValueError(f"the ranks are on {comm.device}, and {feature} is built only for the CPU")
-    if comm.device != "cpu" or not (invariant or invariant is None):
+    if not (invariant or invariant is None):
         return None
     if not (runs := config.runs(comm.size)):
         text = f"on {comm.size} ranks this model has other bits than on 1 to {MOST_INVARIANT_RANKS}"
@@ -83,6 +80,9 @@ class Llama:
         self._layers = list(map(self._read_layer, range(self.config.layers)))
         head = self._embedding[:-1] if checkpoint.is_tied else self._read("lm_head.weight", self.share.vocabulary)
         self._head, self._frequencies = _Linear(head, None), self.xp.asarray(self.config.frequencies, "float32")
+        # Over NCCL, a dispatch waits for its counts.
+        waits = self.config.mixture and comm.plan("all_reduce", self._first_norm).transport == "nccl"
+        self.is_capturable = comm.device != "cpu" and not waits  # in a CUDA graph
 
     def __call__(self, tokens: Array, cache: Cache) -> Array:
         """Append `tokens` to `cache`, which must have room, and return the logits after the last, on every rank.
@@ -166,7 +166,7 @@ class Llama:
         queries, keys = (range(heads.start * config.head_dim, heads.stop * config.head_dim) for heads in self.share[:2])
         mlp: _FeedForward | Experts
         if config.mixture and index in config.mixture.layers:
-            mlp = Experts(self.comm, self._checkpoint, config.mixture, name, self.dtype)
+            mlp = Experts(self.comm, self._checkpoint, config.mixture, name, self.dtype, self.xp)
         else:
             gate_up = self._read_outputs(f"{name}.mlp", gate_proj=inner, up_proj=inner)
             mlp = _FeedForward(gate_up, self._read_inputs(f"{name}.mlp.down_proj", inner))

@@ -14,7 +14,9 @@ from tests.bench.helpers import sabotaged
 def bench(monkeypatch):
     monkeypatch.setattr(products, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(products, "COLD_BYTES", 1)
-    return lambda *more: main(["bench", "linear", "--weights", "40x64", "--rows", "1,9", "--rounds", "1", *more])
+    return lambda *more: main(
+        ["bench", "linear", "--weights", "40x64", "--rows", "1,9", "--rounds", "1", "--device", "cpu", *more]
+    )
 
 
 def test_linear_is_timed_beside_blas(bench, tmp_path):
@@ -32,22 +34,10 @@ def test_a_product_whose_bits_depend_on_its_rows_fails_the_run(bench, monkeypatc
 
 
 def test_experts_are_timed_and_one_wrong_element_is_found(tmp_path):
-    small = (
-        "--tokens",
-        "32,64",
-        "--hidden",
-        16,
-        "--experts",
-        5,
-        "--k",
-        2,
-        "--rounds",
-        1,
-        "--json",
-        tmp_path / "saved.json",
-    )
+    small = "--device", "cpu", "--tokens", "32,64", "--hidden", 16, "--experts", 5, "--k", 2, "--rounds", 1
+    small += "--json", tmp_path / "saved.json"
     result = sabotaged("combine", "self.rank == 1 and len(out) == 64", "out[0, 0] += 1", "bench", "experts", *small)
     assert result.returncode == 1, result.stderr
     rows = json.loads((tmp_path / "saved.json").read_text())["results"]
     assert [(row["routing"], row["wrong"]) for row in rows] == [("even", 0), ("even", 1), ("skewed", 0), ("skewed", 1)]
-    assert all(row["gloo_ratio"] == pytest.approx(row["gloo_us"] / row["allsum_us"]) for row in rows)
+    assert all(row["ratio"] == pytest.approx(row["peer_us"] / row["allsum_us"]) for row in rows)

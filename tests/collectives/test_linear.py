@@ -1,5 +1,6 @@
 """Products across ranks have the bits of `kernels.linear` on one."""
 
+import functools
 import itertools
 import random
 from unittest import mock
@@ -7,10 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import allsum
 from allsum import MismatchError, RankLostError, kernels
 from allsum.collectives.ops import linear
-from tests.collectives.helpers import Guarded, assert_same_bits, failure_of
+from tests.collectives.helpers import Guarded, assert_same_bits, failure_of, get, mirrored, on_device, put, replayed
 from tests.kernels.helpers import DTYPES, VIEWS, laid_out
 from tests.kernels.test_segmented import operands
 
@@ -18,6 +18,21 @@ from tests.kernels.test_segmented import operands
 def own_part(comm, x, weight, runs):
     edges = [count * (x.shape[-1] // sum(runs)) for count in itertools.accumulate(runs, initial=0)]
     return (each[..., edges[comm.rank] : edges[comm.rank + 1]] for each in (x, weight))
+
+
+def check_split(comm, x, weight, bias, runs, segments, anyhow=lambda part: part):
+    here = functools.partial(mirrored, comm)
+    whole = get(kernels.linear(here(x), here(weight), here(bias), segments=sum(runs)))
+    parts = [here(anyhow(part) if part.size else part) for part in own_part(comm, x, weight, runs)]
+    out = Guarded(comm, whole.shape, whole.dtype)
+    assert comm.linear_all_reduce(*parts, here(bias), segments=segments, out=out.array) is out.array
+    assert_same_bits(out.read(), whole)
+    assert_same_bits(comm.linear_all_reduce(parts[0][1:], parts[1], here(bias), segments=segments), whole[1:])
+    scattered = comm.linear_reduce_scatter(*parts, here(bias), segments=segments)
+    assert_same_bits(scattered, np.split(whole, comm.size)[comm.rank])
+    own = slice(comm.rank, None, comm.size + 1)
+    arrays = np.split(x, comm.size)[comm.rank], weight[own], None if bias is None else bias[own]
+    assert_same_bits(comm.all_gather_linear(*map(here, arrays), segments=sum(runs)), whole[:, own])
 
 
 def check_splits(comm, seed, count):
@@ -28,30 +43,50 @@ def check_splits(comm, seed, count):
         runs[-1] = runs[-1] or 1
         rows, columns = choose.choice([0, 1, 2, 40]) * comm.size, choose.choice([1, 33, 400])
         x, weight, bias = operands(rows, columns, sum(runs) * choose.choice([1, 24, 70]), choose.choice(DTYPES))
-        bias = choose.choice([bias, None])
-        whole = kernels.linear(x, weight, bias, segments=sum(runs))
-        parts = [
-            laid_out(layouts.choice(list(VIEWS)), part) if part.size else part
-            for part in own_part(comm, x, weight, runs)
-        ]
         segments = sum(runs) if len(set(runs)) == 1 and layouts.random() < 0.5 else runs
-
-        out = Guarded(comm, whole.shape, whole.dtype)
-        assert comm.linear_all_reduce(*parts, bias, segments=segments, out=out.array) is out.array
-        assert_same_bits(out.read(), whole)
-        assert_same_bits(comm.linear_all_reduce(parts[0][1:], parts[1], bias, segments=segments), whole[1:])
-        assert_same_bits(
-            comm.linear_reduce_scatter(*parts, bias, segments=segments), np.split(whole, comm.size)[comm.rank]
-        )
-        own = slice(comm.rank, None, comm.size + 1)
-        gathered = comm.all_gather_linear(
-            np.split(x, comm.size)[comm.rank], weight[own], None if bias is None else bias[own], segments=sum(runs)
-        )
-        assert_same_bits(gathered, whole[:, own])
+        anyhow = functools.partial(laid_out, layouts.choice(list(VIEWS)))
+        check_split(comm, x, weight, choose.choice([bias, None]), runs, segments, anyhow)
 
 
 def test_any_split_has_the_bits_of_one_rank(cpu_world):
     cpu_world.run(lambda comm: check_splits(comm, 0, 20))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_split_has_the_bits_of_one_rank_on_a_gpu(gpu_world, seed):
+    gpu_world.run(lambda comm: check_splits(comm, seed, 3))  # each is many kernels to compile
+
+
+@pytest.mark.parametrize("runs", [[2, 2], [1, 3, 2]], ids=str)
+def test_a_product_that_travels_in_pieces(gpu_world, runs):
+    def check(comm):
+        x, weight, bias = operands(1536, 4200, 3072, "bfloat16")
+        check_split(comm, np.tile(x, (2, 1)), weight, bias, runs, runs)
+
+    gpu_world.run(check, len(runs))
+
+
+@pytest.mark.parametrize("rows", [2, 2048])
+def test_products_follow_their_inputs_in_a_graph(gpu_world, rows):
+    def check(comm):
+        x, weight, _ = (put(comm, each) for each in operands(rows, 2048, 4096, "bfloat16"))
+        parts, out = list(own_part(comm, x, weight, [1, 1])), put(comm, np.empty((rows, 2048), x.dtype))
+        gathered = put(comm, np.empty((2 * rows, 2048), x.dtype))
+
+        def step():
+            comm.linear_all_reduce(*parts, segments=2, out=out)
+            comm.all_gather_linear(x, weight, segments=2, out=gathered)
+
+        before = comm.stats().calls.get("linear_all_reduce", 0)
+        with replayed(comm, step) as replay:
+            x[...] = x[::-1].copy()
+            replay()
+            expected = get(kernels.linear(x, weight, segments=2))
+            assert_same_bits(out, expected)
+            assert_same_bits(gathered, np.tile(expected, (2, 1)))
+        assert comm.stats().calls["linear_all_reduce"] == before + 2
+
+    gpu_world.run(check, 2)
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
@@ -119,12 +154,13 @@ def test_the_output_may_be_the_input(cpu_world):
         ("all_gather_linear", {"segments": 2}, "(3, 12) × float32, segments 2"),
     ],
 )
-def test_ranks_that_differ_get_a_mismatch(cpu_world, name, change, text):
+def test_ranks_that_differ_get_a_mismatch(mapping_threads, name, change, text):
     def check(comm):
         arguments = {"x": np.ones((3, 12), "float32"), "weight": np.ones((5, 12), "float32"), "segments": 3}
-        return failure_of(comm, lambda: getattr(comm, name)(**arguments | (change if comm.rank == 1 else {})))
+        arguments = on_device(comm, arguments | (change if comm.rank == 1 else {}))
+        return failure_of(comm, lambda: getattr(comm, name)(**arguments))
 
-    for error in cpu_world.run(check):
+    for error in mapping_threads.run(check):
         assert (type(error), error.ranks) == (MismatchError, [1])
         assert text in str(error)
 
@@ -178,13 +214,3 @@ def test_bad_arguments_start_nothing(cpu_world):
         comm.barrier()
 
     cpu_world.run(check)
-
-
-@pytest.mark.gpus(1)
-def test_a_gpu_is_refused():
-    with allsum.init(device="cuda") as comm:
-        x, ids = (allsum.to_device(np.zeros((2, 2), dtype), "cuda") for dtype in ("float32", "int32"))
-        with pytest.raises(ValueError, match="linear_all_reduce is built only for the CPU"):
-            comm.linear_all_reduce(x, x, segments=1)
-        with pytest.raises(ValueError, match="dispatch is built only for the CPU"):
-            comm.dispatch(x, ids, 1)

@@ -1,5 +1,6 @@
 """The gradients of the ordered products and of the experts, against PyTorch's on one rank."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -24,8 +25,9 @@ def with_gradients(function, grad, *inputs):
     return result, *torch.autograd.grad(result, leaves, grad)
 
 
-def on_ranks(function):
-    return allsum.spawn(function, 3, threads=True, device="cpu")
+def on_ranks(function, device="cpu"):
+    """PyTorch runs all backward passes of a GPU on one thread, so its ranks are processes."""
+    return allsum.spawn(function, 3, threads=device == "cpu", device=device)
 
 
 @pytest.mark.parametrize("name", ["linear_all_reduce", "linear_reduce_scatter", "all_gather_linear"])
@@ -61,9 +63,11 @@ def test_the_gradients_of_an_ordered_product_do_not_depend_on_the_threads(monkey
     torch.testing.assert_close(results[0], with_gradients(functional.linear, *inputs), atol=2e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("max_tokens", [None, 9])
-@pytest.mark.parametrize("is_weighted", [True, False])
-def test_a_mixture_has_the_gradients_of_the_dense_formula(max_tokens, is_weighted):
+@pytest.mark.parametrize(
+    ("where", "max_tokens", "is_weighted"),
+    [*itertools.product(["cpu"], [None, 9], [True, False]), pytest.param("cuda", 9, True, marks=pytest.mark.gpus(1))],
+)
+def test_a_mixture_has_the_gradients_of_the_dense_formula(where, max_tokens, is_weighted):
     tokens, placement = [7, 0, 4], [2, 0, 2, 0, 0]
     ids = torch.randint(-1, 5, (11, 3), generator=torch.Generator().manual_seed(0))
     x, experts, weights, grad = normal(1, 11, 8), normal(2, 5, 6, 8), normal(3, 11, 3), normal(4, 11, 6)
@@ -78,18 +82,21 @@ def test_a_mixture_has_the_gradients_of_the_dense_formula(max_tokens, is_weighte
         own = [expert for expert, rank in enumerate(placement) if rank == comm.rank]
 
         def part(tensor):
-            return tensor.split(tokens)[comm.rank]
+            return tensor.split(tokens)[comm.rank].to(comm.device)
 
         def sparse(x, experts, *weights):
             rows, route = ops.dispatch(comm, x, part(ids), 5, max_tokens=max_tokens, placement=placement)
             assert not rows[route.offsets[-1] :].any()
             return ops.combine(comm, ops.grouped_linear(rows, experts, route.offsets), route, *weights)
 
-        results = with_gradients(sparse, part(grad), part(x), experts[own], *[part(weights)] * is_weighted)
-        expected = part(exact[0]), part(exact[1]), exact[2][own], *[part(exact[3])] * is_weighted
+        results = with_gradients(
+            sparse, part(grad), part(x), experts[own].to(comm.device), *[part(weights)] * is_weighted
+        )
+        expected = part(exact[0]), part(exact[1]), exact[2][own].to(comm.device), *[part(exact[3])] * is_weighted
         torch.testing.assert_close(results, expected, atol=1e-5, rtol=1e-5)
 
-    on_ranks(check)
+    exact = [each.detach() for each in exact]
+    on_ranks(check, where)
 
 
 def test_the_ops_describe_themselves_rightly():

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import allsum
+from allsum.bench.decode import FIELDS, MODELS
+from allsum.bench.invariance import RandomWeights
 from allsum.cli import main
 from allsum.models import Cache, Checkpoint, Llama, generate, generate_batch, generation, score
 from tests.models.helpers import edit_json, greedy_tokens, save_llama
@@ -35,10 +37,13 @@ def sampled_every_way(model, prompts, count):
     return [(tokens, log_probs.tobytes()) for tokens, log_probs in completions]
 
 
-def on_ranks(folder, ranks, function, dtype="float32"):
+def on_ranks(folder, ranks, function, dtype="float32", device="cpu"):
     checkpoint = Checkpoint(folder)
     first, *others = allsum.spawn(
-        lambda comm: function(Llama(comm, checkpoint, dtype)), ranks, threads=True, device="cpu"
+        lambda comm: function(Llama(comm, checkpoint, dtype)),
+        ranks,
+        threads=ranks == 1 or device == "cpu",
+        device=device,
     )
     assert others == [first] * (ranks - 1)
     return first
@@ -51,6 +56,37 @@ def test_log_probabilities_are_the_same_on_any_ranks_in_any_batch_and_from_score
         for ranks in [1, *counts]
     )
     assert others == [first] * len(counts)
+
+
+@pytest.mark.gpus(1)
+def test_generation_on_a_gpu_is_the_same_on_any_ranks_in_any_batch_and_from_score(tiny):
+    one, three = (
+        on_ranks(tiny.folder, ranks, lambda model: sampled_every_way(model, PROMPTS, 8), "bfloat16", "cuda")
+        for ranks in (1, 3)
+    )
+    assert one == three
+
+
+@pytest.mark.gpus(1)
+def test_the_shapes_of_llama_3_8b_have_the_same_logits_on_any_ranks_and_in_any_batch():
+    weights = RandomWeights(4096, **dict(zip(FIELDS, MODELS["8b"], strict=True)) | {FIELDS[0]: 2})
+    tokens = np.random.default_rng(0).integers(0, 128_256, (64, 1100), np.int32)
+
+    def logits(comm, ways):
+        """After the first sequence's last token. Each way is a batch, and where its prompt ends."""
+        model, results = Llama(comm, weights, "bfloat16"), []
+        for batch, cut in ways:
+            cache = Cache(model, [1100] * batch)
+            cache.keys[...] = cache.values[...] = 0
+            cache.length[1:] = cut  # the other sequences only keep it company
+            model(model.xp.asarray(tokens[0, :cut]), cache[:1])
+            results.append(model(model.xp.asarray(tokens[:batch, cut:]), cache)[0].get().tobytes())
+        return results
+
+    every = {1: [(1, 600), (1, 1099), (7, 1099), (64, 1099)], 2: [(16, 1099)], 4: [(1, 1090)], 8: [(64, 1099)]}
+    runs = (allsum.spawn(logits, ranks, args=(ways,), threads=True, device="cuda") for ranks, ways in every.items())
+    (only,) = {result for run in runs for results in run for result in results}
+    assert 0.1 < np.frombuffer(only, "bfloat16").astype("f4").std() < 10
 
 
 def test_a_model_that_is_not_invariant_is_right_too_and_has_other_bits(tiny):
@@ -145,6 +181,16 @@ def test_a_mixture_has_the_logits_of_transformers_with_the_same_bits_on_any_rank
     np.testing.assert_allclose(first, peer_logits(peer), atol=1e-4)
     np.testing.assert_array_equal(others, [first] * 2)
     on_ranks(tmp_path, 2, lambda model: sampled_every_way(model, PROMPTS, 3), "bfloat16")
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_a_mixture_on_a_gpu(tmp_path, model_type):
+    peer = save_llama(tmp_path, model_type, **MIXTURES[model_type])
+    first, *others = (logits_on_ranks(tmp_path, ranks, "cuda") for ranks in (1, 2, 4))
+    np.testing.assert_allclose(first, peer_logits(peer), atol=1e-4)
+    np.testing.assert_array_equal(others, [first] * 2)
+    on_ranks(tmp_path, 1, lambda model: sampled_every_way(model, PROMPTS, 4), "bfloat16", "cuda")
 
 
 def test_the_command_completes_several_prompts(tiny, capsys):

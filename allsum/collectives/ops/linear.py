@@ -1,30 +1,33 @@
 """Matrix products across ranks, with the bits of `kernels.linear(..., segments=)` on one.
 
 A rank computes a float32 sum for each subtree of its runs. Those travel unrounded, and whoever has all of a row's
-finishes the tree.
+finishes the tree. On a GPU a large product goes in pieces, each of which travels while another is computed.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
-
-import numpy as np
 
 from allsum.collectives.ops import steps
 from allsum.collectives.ops.steps import Steps
 from allsum.collectives.plan import Plan, PlanCache
 from allsum.collectives.requests import World
 from allsum.collectives.signature import Signature
-from allsum.kernels.host import Block, as_matrices
-from allsum.kernels.operands import AT_LEAST_ONE, Operand, check_linear, require_axes, require_one_device
+from allsum.kernels.operands import AT_LEAST_ONE, Operand, check_linear, divide_up, require_axes, require_one_device
 from allsum.kernels.segmented import cpu
-from allsum.kernels.segmented.functions import require_runs, suggested_segments
-from allsum.runtime.arrays import Array, as_numpy, require_output, view
+from allsum.kernels.segmented.functions import join_subtrees, linear_in, require_runs, suggested_segments
+from allsum.kernels.segmented.gpu import left_runs
+from allsum.runtime.arrays import Array, require_output, to_device, view
+from allsum.runtime.dtypes import FLOAT32
 from allsum.runtime.layout import overlaps
 
 Segments = int | tuple[int, ...]
 
 _OUT = 3
 _ONE_SHOT_BYTES = 128 << 10  # of all ranks' sums. Up to this every rank finishes every row, which saves a collective
+_PIECE_BYTES = 8 << 20
+_MOST_PIECES = 4  # more leave less that cannot overlap, and make each product less efficient
+_PIECE_COLUMNS = 256  # the widest tile
 
 
 def plan(cache: PlanCache, arrays: tuple[Array, ...], access: object, name: str, segments: Segments) -> Plan:
@@ -32,7 +35,6 @@ def plan(cache: PlanCache, arrays: tuple[Array, ...], access: object, name: str,
     views |= {} if arrays[2] is None else {"bias": view(arrays[2], "bias")}
     x, weight, *bias = (Operand(key, layout) for key, (_, layout) in views.items())
     require_one_device(x, weight, *bias)
-    steps.require_host(x.layout, name)
     require_axes(x, 1 if name == "linear_all_reduce" else 2, or_more=True)
     [(shape, dtype)], world = check_linear(x, weight, bias[0] if bias else None), cache.world
 
@@ -42,27 +44,36 @@ def plan(cache: PlanCache, arrays: tuple[Array, ...], access: object, name: str,
         compute, signature = _GatheredProduct(world, count), Signature.of(name, x.shape, dtype, details=(count,))
         shape = shape[0] * world.size, *shape[1:]
     else:
-        product = _SummedProduct(world, _runs_of_each(segments, world, x.shape[-1]), x.shape[-1])
-        compute, signature = product.all_reduce, Signature.of(name, shape, dtype, details=(len(bias), *product.agreed))
-        if name == "linear_reduce_scatter":
-            if shape[0] % world.size:
-                raise ValueError(f"x has {shape[0]} rows; expected a multiple of the {world.size} ranks")
-            compute, shape = product.reduce_scatter, (shape[0] // world.size, *shape[1:])
+        scatters = name == "linear_reduce_scatter"
+        compute = product = _SummedProduct(world, _runs_of_each(segments, world, x.shape[-1]), x.shape[-1], scatters)
+        signature = Signature.of(name, shape, dtype, details=(len(bias), *product.agreed))
+        if scatters and shape[0] % world.size:
+            raise ValueError(f"x has {shape[0]} rows; expected a multiple of the {world.size} ranks")
+        shape = (shape[0] // world.size, *shape[1:]) if scatters else shape
 
     if arrays[_OUT] is None:
         return Plan.allocating(x.layout, {_OUT: shape})
-    require_output((out := view(arrays[_OUT], "out"))[1], "out", shape, dtype, None)
+    require_output((out := view(arrays[_OUT], "out"))[1], "out", shape, dtype, x.layout.gpu)
     for key, array in views.items():
         if key != "x" and overlaps(*array, *out):
             raise ValueError(f"out overlaps {key}; expected separate memory")
-    cpu.load(dtype.numpy)  # now, so that a missing compiler does not fail the communicator
+    if x.layout.gpu is None:
+        cpu.load(dtype.numpy)  # now, so that a missing compiler does not fail the communicator
 
-    def run(inputs: Array, weight: Array, bias: Array, out: Array) -> Array:
-        with Steps(cache, signature, x.layout) as call, as_matrices(as_numpy(inputs), as_numpy(out)) as (rows, result):
-            compute(call, rows, as_numpy(weight), None if bias is None else as_numpy(bias), result)
-        return out
+    def run(stream: int | None, arrays: tuple[Array, ...]) -> Array:
+        sliceable = [each if each is None else to_device(each, x.layout.device) for each in arrays]
+        with Steps(cache, signature, x.layout, stream) as call:
+            compute(call, *sliceable)
+        return arrays[_OUT]
 
     return steps.plan(cache, x.layout, run)
+
+
+def _pieces(call: Steps, length: int, unit: int, nbytes: int) -> list[slice]:
+    """Of an axis of what travels. Every rank cuts alike."""
+    count = 1 if call.stream is None else min(max(nbytes // _PIECE_BYTES, 1), _MOST_PIECES)
+    step = divide_up(max(length, 1), count * unit) * unit
+    return [slice(first, min(first + step, length)) for first in range(0, max(length, 1), step)]
 
 
 def _runs_of_each(segments: Segments, world: World, width: int) -> tuple[int, ...]:
@@ -92,7 +103,7 @@ def _subtrees(own: range, tree: range) -> Iterator[int]:
     if own.start <= tree.start and tree.stop <= own.stop:
         yield len(tree)
     elif max(own.start, tree.start) < min(own.stop, tree.stop):
-        left = 1 << (len(tree) - 1).bit_length() - 1
+        left = left_runs(len(tree))
         yield from _subtrees(own, tree[:left])
         yield from _subtrees(own, tree[left:])
 
@@ -101,13 +112,31 @@ class _GatheredProduct:
     def __init__(self, world: World, segments: int) -> None:
         self._ranks, self._segments = world.size, segments
 
-    def __call__(self, call: Steps, x: Block, weight: Block, bias: Block | None, out: Block) -> None:
-        call.run("all_gather", x, rows := np.empty((self._ranks * len(x), x.shape[1]), x.dtype))
-        cpu.multiply(rows, weight, bias, out, self._segments)
+    def __call__(self, call: Steps, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        pieces = _pieces(call, len(x), 1, self._ranks * call.like.nbytes)
+        rooms = [
+            call.temporary((self._ranks, each.stop - each.start, *x.shape[1:]), call.like.dtype) for each in pieces
+        ]
+        if len(pieces) == 1:
+            call.run("all_gather", x, rooms[0])
+            linear_in(self._segments, shape=tuple(out.shape))((rooms[0], weight, bias), (), out, call.stream)
+            return
+        assert call.stream is not None
+        side, by_rank = call.side_stream(), out.reshape(self._ranks, len(x), *out.shape[1:])
+        side.order(side.handle, call.stream)
+        is_apart, arrived = not overlaps(*view(x, "x"), *view(out, "out")), []  # or else all rows must leave first
+        for rows, room in zip(pieces, rooms, strict=True):
+            call.run("all_gather", x[rows], room, stream=side.handle)
+            side.order(call.stream, side.handle)
+            arrived.append((room, by_rank[:, rows]))
+            while arrived and (is_apart or rows is pieces[-1]):
+                gathered, result = arrived.pop()
+                linear_in(self._segments, persistent=False)((gathered, weight, bias), (), result, call.stream)
 
 
 class _SummedProduct:
-    def __init__(self, world: World, runs: tuple[int, ...], width: int) -> None:
+    def __init__(self, world: World, runs: tuple[int, ...], width: int, scatters: bool) -> None:
+        self._scatters = scatters
         (self._rank, self._ranks), edges = world, list(itertools.accumulate(runs, initial=0))
         self._run_width = width // max(runs[world.rank], 1)
         self._subtrees = [list(_subtrees(range(*own), range(edges[-1]))) for own in itertools.pairwise(edges)]
@@ -116,48 +145,64 @@ class _SummedProduct:
         # A rank without runs cannot know their width.
         self.agreed = self._run_width * all(runs), *(runs if len(set(runs)) > 1 else edges[-1:])
 
-    def all_reduce(self, call: Steps, x: Block, weight: Block, bias: Block | None, out: Block) -> None:
-        sums, rows = self._own_sums(x, weight), len(x)
-        if self._is_all_reduce:
-            call.run("all_reduce", sums, sums)
-            cpu.combine([(sums, 1)], bias, out)
-        elif out.size * sum(map(len, self._subtrees)) * sums.itemsize <= _ONE_SHOT_BYTES:
-            self._finish(call, "all_gather", sums, None, bias, out)
-        else:
-            edges = [rows * rank // self._ranks for rank in range(self._ranks + 1)]
-            shares = tuple(end - first for first, end in itertools.pairwise(edges))
-            own = np.empty((shares[self._rank], out.shape[1]), out.dtype)
-            self._finish(call, "all_to_all", sums, shares, bias, own)
-            call.run("all_gather", own, out, received=shares)
+    def __call__(self, call: Steps, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        rows = math.prod(x.shape[:-1])
+        pieces = _pieces(call, len(weight), _PIECE_COLUMNS, rows * len(weight) * FLOAT32.itemsize)
+        if len(pieces) == 1:
+            self._share(call, call.stream, rows, self._own_sums(call, x, weight, persistent=True), bias, out)()
+            return
+        assert call.stream is not None
+        side, endings = call.side_stream(), []
+        for columns in pieces:
+            sums = self._own_sums(call, x, weight[columns], persistent=False)
+            own_bias = None if bias is None else bias[columns]
+            endings.append(self._share(call, side.handle, rows, sums, own_bias, out[..., columns]))
+        side.order(call.stream, side.handle)
+        for end in endings:  # only now, since `out` may overlap `x`
+            end()
 
-    def reduce_scatter(self, call: Steps, x: Block, weight: Block, bias: Block | None, out: Block) -> None:
-        sums = self._own_sums(x, weight)
-        if self._is_all_reduce:
-            call.run("reduce_scatter", sums, totals := np.empty(out.shape, np.float32))
-            cpu.combine([(totals, 1)], bias, out)
-        else:
-            self._finish(call, "all_to_all", sums, (len(out),) * self._ranks, bias, out)
-
-    def _own_sums(self, x: Block, weight: Block) -> Block:
+    def _own_sums(self, call: Steps, x: Array, weight: Array, persistent: bool) -> Array:
         """A row for each subtree of each row of `x`."""
-        own, first = self._subtrees[self._rank], 0
-        sums = np.empty((len(x) * len(own), len(weight)), np.float32)
+        own, first, rows = self._subtrees[self._rank], 0, math.prod(x.shape[:-1])
+        sums = call.temporary((rows * len(own), len(weight)), FLOAT32)
         for index, runs in enumerate(own):
             columns = slice(first, first := first + runs * self._run_width)
-            cpu.multiply(x[:, columns], weight[:, columns], None, sums[index :: len(own)], runs)
+            product = linear_in(runs, rounds=False, persistent=persistent, shape=(rows, len(weight)))
+            product((x[..., columns], weight[:, columns], None), (), sums[index :: len(own)], call.stream)
         return sums
 
-    def _finish(
-        self, call: Steps, name: str, sums: Block, shares: tuple[int, ...] | None, bias: Block | None, out: Block
-    ) -> None:
-        """Send each rank its share of the rows, or all of them, and finish this rank's in `out`."""
-        sent = shares and tuple(rows * len(self._subtrees[self._rank]) for rows in shares)
-        received = tuple(len(out) * len(own) for own in self._subtrees)
-        call.run(name, sums, arrived := np.empty((sum(received), out.shape[1]), np.float32), sent, received)
-        ends = itertools.pairwise(itertools.accumulate(received, initial=0))
-        subtrees = [
-            (arrived[first + index : end : len(own)], runs)
-            for (first, end), own in zip(ends, self._subtrees, strict=True)
-            for index, runs in enumerate(own)
-        ]
-        cpu.combine(subtrees, bias, out)
+    def _share(
+        self, call: Steps, stream: int | None, rows: int, sums: Array, bias: Array | None, out: Array
+    ) -> Callable[[], None]:
+        """Start the sums on their way, on `stream`. What this returns finishes `out`, on the call's own."""
+        columns, dtype, shares = sums.shape[1], call.like.dtype, None
+        sizes = tuple(itertools.chain(*self._subtrees))
+        is_large = rows * columns * len(sizes) * FLOAT32.itemsize > _ONE_SHOT_BYTES
+        if self._scatters or (is_large and not self._is_all_reduce):
+            edges = [rows * rank // self._ranks for rank in range(self._ranks + 1)]
+            shares = tuple(end - first for first, end in itertools.pairwise(edges))
+        own_rows = shares[self._rank] if shares else rows
+
+        if self._is_all_reduce:
+            name, sizes, sent, received = "reduce_scatter" if shares else "all_reduce", (1,), None, None
+            subtrees = [arrived := call.temporary((own_rows, columns), FLOAT32) if shares else sums]
+        else:
+            name = "all_to_all" if shares else "all_gather"
+            sent = shares and tuple(count * len(self._subtrees[self._rank]) for count in shares)
+            received = tuple(own_rows * len(own) for own in self._subtrees)
+            arrived = call.temporary((sum(received), columns), FLOAT32)
+            ends = itertools.pairwise(itertools.accumulate(received, initial=0))
+            spans = zip(ends, map(len, self._subtrees), strict=True)
+            subtrees = [arrived[first + index : end : count] for (first, end), count in spans for index in range(count)]
+        if stream is not None and call.stream is not None and stream != call.stream:
+            call.side_stream().order(stream, call.stream)
+        call.run(name, sums, arrived, sent, received, stream)
+
+        def end() -> None:
+            gathers = shares and not self._scatters
+            own = call.temporary((own_rows, columns), dtype) if gathers else out
+            join_subtrees(sizes, tuple(own.shape), dtype)((*subtrees, bias), (), own, call.stream)
+            if gathers:
+                call.run("all_gather", own, out, received=shares)
+
+        return end

@@ -1,7 +1,8 @@
-"""`linear` with `segments`, and `grouped_linear`: their checks, and their plans."""
+"""`linear` with `segments`, its two halves for products across ranks, and `grouped_linear`: their checks and plans."""
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,19 @@ from allsum.kernels.operands import (
     AT_LEAST_ONE,
     Operand,
     Result,
+    Runner,
     check_linear,
     require_axes,
     require_dtype,
     require_floats,
-    require_host,
     require_shape,
 )
 from allsum.kernels.operation import MOST_PLANS, Operation
-from allsum.kernels.segmented import cpu
+from allsum.kernels.segmented import cpu, gpu
 from allsum.runtime.arrays import Array
-from allsum.runtime.dtypes import INT32
+from allsum.runtime.devices import get_gpu
+from allsum.runtime.dtypes import FLOAT32, INT32, DType
+from allsum.runtime.libraries import Shape
 from allsum.runtime.streams import Stream
 
 _MOST_SUGGESTIONS = 8
@@ -48,7 +51,6 @@ def suggested_segments(width: int, segments: int) -> list[int]:
 
 
 def require_runs(x: Operand, segments: int) -> None:
-    require_host(x, "segments")
     if (width := x.shape[-1]) % segments:
         raise ValueError(
             f"segments is {segments}, which does not divide the width {width} of {x.name}; "
@@ -56,19 +58,43 @@ def require_runs(x: Operand, segments: int) -> None:
         )
 
 
+def _on_gpu(segments: int, persistent: bool, *operands: Any) -> Runner:
+    device = get_gpu(operands[0].layout.gpu)
+    return gpu.plan_product(operands, segments, device.arch, device.multiprocessors, persistent=persistent).load()
+
+
 @functools.lru_cache(MOST_PLANS)
-def linear_in(segments: int) -> Operation:
+def linear_in(segments: int, *, rounds: bool = True, persistent: bool = True, shape: Shape | None = None) -> Operation:
+    """Unless it `rounds`, the result is float32. With `shape`, it has other leading axes than `x`."""
+
     def check(x: Operand, weight: Operand, bias: Operand | None) -> list[Result]:
-        results = check_linear(x, weight, bias)
+        [(usual, dtype)] = check_linear(x, weight, bias)
         require_runs(x, segments)
-        return results
+        return [(shape or usual, dtype if rounds else FLOAT32)]
 
     def on_host(x: Block, weight: Block, bias: Block | None, out: Block) -> None:
         with as_matrices(x, out) as (rows, result):
             cpu.multiply(rows, weight, bias, result, segments)
 
     names, plan = ["x", "weight"], functools.partial(cpu.plan_linear, segments)
-    return Operation(names, check, None, on_host, optional=["bias"], apart=names, plan_on_host=plan)
+    on_gpu = functools.partial(_on_gpu, segments, persistent)
+    return Operation(names, check, on_gpu, on_host, optional=["bias"], apart=names, plan_on_host=plan)
+
+
+@functools.lru_cache(MOST_PLANS)
+def join_subtrees(sizes: tuple[int, ...], shape: Shape, dtype: DType) -> Operation:
+    """Finishes a product. It takes the float32 matrices of subtrees that have so many runs, from left to right."""
+
+    def on_host(*arrays: Any) -> None:
+        *sums, bias, out = arrays
+        with as_matrices(out, out) as (_, result):
+            cpu.combine(list(zip(sums, sizes, strict=True)), bias, result)
+
+    def on_gpu(*operands: Operand | None) -> Runner:
+        return gpu.plan_join(sizes, operands).load()
+
+    names = [f"sums[{index}]" for index in range(len(sizes))]
+    return Operation(names, lambda *_: [(shape, dtype)], on_gpu, on_host, optional=["bias"])
 
 
 @functools.lru_cache(MOST_PLANS)
@@ -80,7 +106,6 @@ def _grouped_linear(segments: int) -> Operation:
         require_shape(weights, (*weights.shape[:2], x.shape[1]), x)
         require_dtype(offsets, [INT32])
         require_shape(offsets, (weights.shape[0] + 1,), weights)
-        require_host(x, "grouped_linear")
         require_runs(x, segments)
         return [((x.shape[0], weights.shape[1]), x.dtype)]
 
@@ -91,4 +116,4 @@ def _grouped_linear(segments: int) -> Operation:
         cpu.multiply(x, weights, None, out, segments, offsets)
 
     names = ["x", "weights", "offsets"]
-    return Operation(names, check, None, on_host, apart=names, reads_outputs=True)
+    return Operation(names, check, functools.partial(_on_gpu, segments, True), on_host, apart=names, reads_outputs=True)
