@@ -12,6 +12,7 @@ from allsum.errors import AllsumError
 from allsum.runtime.devices import call, driver
 
 _POLL_SECONDS = 1e-4
+_USE_NODE_PRIORITY = 8  # of CUgraphInstantiate_flags, as PyTorch's graphs have it
 
 
 def time_on_host(function: Callable[[], object], *, calls: int = 1, repeats: int = 5, warmup: int = 1) -> list[float]:
@@ -81,7 +82,7 @@ class Graphs:
             graphs = [call("cuStreamEndCapture", stream) for stream in streams]
         self._launches: list[tuple[Any, int]] = []
         for graph, stream in zip(graphs, streams, strict=True):
-            executable = call("cuGraphInstantiate", graph, 0)
+            executable = call("cuGraphInstantiate", graph, _USE_NODE_PRIORITY)
             call("cuGraphDestroy", graph)
             call("cuGraphUpload", executable, stream)  # a first launch would allocate, while a peer's graph waits
             self._launches.append((executable, stream))

@@ -26,6 +26,10 @@ using float64 = double;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool Condition, class Then, class Else> struct Select { using Type = Then; };
+template <class Then, class Else> struct Select<false, Then, Else> { using Type = Else; };
+template <bool Condition, class Then, class Else> using If = typename Select<Condition, Then, Else>::Type;
+
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;

@@ -133,7 +133,24 @@ def test_attention_as_vllm_calls_it(device):
         expected = torch.cat([whole[i, :, span].transpose(0, 1) for i, span in enumerate(spans)])
         torch.testing.assert_close(output[:-1], expected.float(), rtol=1e-4, atol=1e-4)
     assert not cache[0].any()
-    assert not Backend.supports_batch_invariance()
+
+
+@needs_vllm
+def test_a_token_has_the_same_bits_in_any_step_when_vllm_asks_for_that(device, monkeypatch):
+    from allsum.integrations.vllm.attention import AllsumAttentionBackend as Backend
+    from allsum.integrations.vllm.attention import Step
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    q, cache = (random(*shape, device=device).bfloat16() for shape in [(3008, 4, 64), (188, 2, 16, 128)])
+    attention, table = Backend.get_impl_cls()(4, 64, 0.2, 2), torch.arange(188, device=device)[None].int()
+
+    def last(count):
+        step = Step(count, table.new_tensor([0, count]), table.new_tensor([len(q)]), table)
+        return attention.forward(None, q[-count:], None, None, cache, step, torch.empty_like(q[-count:]))
+
+    assert Backend.supports_batch_invariance()
+    for count in (1, 16):
+        assert_equal(last(count), last(300)[-count:])
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,7 @@ from allsum.runtime.devices import get_gpu
 from allsum.runtime.launch import Launch, load_kernel
 
 _TRANSFER_BLOCKS, _TRANSFER_SHARE = 32, 0.8  # it holds so many multiprocessors, for this much of attention's time
+_OVERLAP_ROUNDS = 15
 _FIRST_CALLS = """
 import time, cupy
 from allsum.kernels import flash_attention, flash_attention_backward
@@ -84,13 +85,13 @@ def overlap(torch: Any) -> Iterator[Row]:
                 flash_attention(q, k, v)
             side.order(0, side.handle)
 
-        return statistics.median(time_on_gpu(call, calls=4, repeats=9))
+        return time_on_gpu(call, calls=2, repeats=1)[0]
 
     seconds(True, 0)
-    alone = seconds(True, 0)
-    naps = round(1000 * _TRANSFER_SHARE * alone / seconds(False, 1000))
-    transfer = seconds(False, naps)
-    yield _row("overlap", "forward", *q.shape[2:], 100 * (alone + transfer - seconds(True, naps)) / transfer, "%")  # type: ignore[call-arg]
+    naps = round(1000 * _TRANSFER_SHARE * seconds(True, 0) / seconds(False, 1000))
+    turns = [[seconds(*way) for way in [(True, 0), (False, naps), (True, naps)]] for _ in range(_OVERLAP_ROUNDS)]
+    alone, transfer, both = map(statistics.median, zip(*turns, strict=True))
+    yield _row("overlap", "forward", *q.shape[2:], 100 * (alone + transfer - both) / transfer, "%")  # type: ignore[call-arg]
 
 
 def first_calls() -> Iterator[Row]:

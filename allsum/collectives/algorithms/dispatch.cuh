@@ -43,7 +43,7 @@ template <class Group, class Call> class Dispatcher {
     uint32 earlier[kMostExperts];  // entries of this rank before the window, by id
     uint32 first_rows[kOnGpu ? 4096 : kRanks * kMostExperts];  // by rank and local expert
     int32 ids[kWindowEntries], rows[kStepEntries<kRanks>];
-    RankSet wanted[kWindowEntries];  // by token of the window
+    RankSet owners[kWindowEntries];
     Header own, headers[kRanks];
   };
 
@@ -130,6 +130,7 @@ template <class Group, class Call> class Dispatcher {
     for_each_index(entries, [&](uint32 index) {
       const int64 id = id_of(window.first * k + index);
       tables_.ids[index] = is_expert(id) ? id : kNoExpert;
+      tables_.owners[index] = is_expert(id) ? only(owner_of(call_.place(id))) & ~only(group_.rank()) : 0;
     });
     sync_block();
     for_each_index(entries, [&](uint32 index) {
@@ -139,13 +140,6 @@ template <class Group, class Call> class Dispatcher {
       UNROLL for (int peer = 0; peer < (kPushes ? kRanks : 1); ++peer) {
         store<Use::kShared>(outgoing(peer) + entry_at(index), Payload{uint32(call_.place(id)), earlier});
       }
-    });
-    for_each_index(window.count, [&](uint32 token) {
-      RankSet wanted = 0;
-      for (uint32 index = token * k; index < (token + 1) * k; ++index) {
-        if (tables_.ids[index] >= 0) wanted |= only(owner_of(call_.place(tables_.ids[index])));
-      }
-      tables_.wanted[token] = wanted & ~only(group_.rank());
     });
     sync_block();
     for_each_index(entries, [&](uint32 index) {
@@ -170,7 +164,8 @@ template <class Group, class Call> class Dispatcher {
     if (!window.count) return;
     if (step % call_.cut.strips == 0) send_entries(window);
     for_pieces(window.count, step, [&](uint32 part, uint32 token, CopiedPiece& piece, uint32 at) {
-      const RankSet wanted = tables_.wanted[token];
+      RankSet wanted = 0;
+      for (uint32 entry = 0; entry < call_.route.k; ++entry) wanted |= tables_.owners[token * call_.route.k + entry];
       if (!wanted) return;
       piece.load(call_.parts[part], window.first + token);
       ROLLED for (int peer = 0; peer < (kPushes ? kRanks : 1); ++peer) {
@@ -190,7 +185,9 @@ template <class Group, class Call> class Dispatcher {
       }
     });
     sync_block();
-    ROLLED for (int peer = 0; peer < kRanks; ++peer) {
+    uint32 has_bad_id = 0;
+    UNROLL for (const Header& header : tables_.headers) has_bad_id |= header.has_bad_id;
+    ROLLED for (int peer = 0; has_bad_id; ++peer) {
       const Header& header = tables_.headers[peer];
       if (header.has_bad_id) return thread() == 0 && group_.fail_pair(kBadExpert, peer, {uint64(header.bad_id)}, {call_.experts});
     }
@@ -205,10 +202,10 @@ template <class Group, class Call> class Dispatcher {
       for (; summed < expert; ++summed) offset += tables_.counts[summed];
       if (block() == 0) call_.offsets[expert] = offset;
       if (block() == 0 && expert == experts) call_.route.head->rows = offset, call_.route.head->number = group_.call_number();
-      for (uint32 peer = 0, row = offset; peer < kRanks && expert < experts; ++peer) {
-        uint32& first = tables_.first_rows[peer * experts + expert];
-        row += first, first = row - first;
-      }
+      if (expert == experts) return;
+      uint32 counts[kRanks], row = offset;
+      UNROLL for (int peer = 0; peer < kRanks; ++peer) counts[peer] = tables_.first_rows[peer * experts + expert];
+      UNROLL for (int peer = 0; peer < kRanks; ++peer) tables_.first_rows[peer * experts + expert] = row, row += counts[peer];
     });
     if (block() == 0) for_each_index(kRanks, [&](uint32 peer) { call_.route.head->tokens[peer] = tables_.headers[peer].tokens; });
     sync_block();

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from allsum.collectives.algorithms.device.operands import VECTOR_BYTES
 from allsum.collectives.algorithms.device.workspace import Path, round_up
-from allsum.collectives.algorithms.selection import LEAST_WINDOW_BYTES, KernelLaunch, Sizing, Target, kernel_source
+from allsum.collectives.algorithms.selection import KernelLaunch, Sizing, Target, kernel_source
 from allsum.collectives.signature import ROUTE_BITS, Signature
 from allsum.runtime import call_path
 from allsum.runtime.layout import Layout
@@ -19,6 +19,7 @@ MOST_GPU_PLACES = 4096  # ranks, times the most experts that one has
 _WINDOW_ENTRIES, _GPU_STEP_ENTRIES = 512, 2048
 
 HEAD_WORDS = 2  # of a route, before the tokens of each rank
+_PIECE_BYTES = 4096  # of a row, that a warp copies at once
 _HEADER_BYTES, _COUNT_BYTES, _ENTRY_BYTES = 16, 4, 8
 
 
@@ -88,7 +89,7 @@ def _cut(target: Target, route: RouteTable, row_bytes: int, room_bytes: int, cop
     """A token takes `copies` of a strip in `room_bytes`, and `extra_bytes`. Few tokens are shared by their columns."""
     channels, step_bytes = target.geometry.channels, target.windows(0).step_bytes
     token_shares = min(max(route.most_tokens, 1), channels)
-    column_shares = max(min(channels // token_shares, row_bytes // LEAST_WINDOW_BYTES), 1) if route.most_tokens else 1
+    column_shares = max(min(channels // token_shares, -(-row_bytes // _PIECE_BYTES)), 1) if route.most_tokens else 1
     widest = (room_bytes - extra_bytes) // copies // step_bytes * step_bytes
     strips = max(-(-row_bytes // (column_shares * widest)), 1)
     strip_bytes = round_up(max(-(-row_bytes // (column_shares * strips)), 1), step_bytes)

@@ -114,6 +114,8 @@ class _GatheredProduct:
 
     def __call__(self, call: Steps, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
         pieces = _pieces(call, len(x), 1, self._ranks * call.like.nbytes)
+        if call.transport.name == "host" and len(pieces) > 2:  # whose link sets the pace, and idles at each cut
+            pieces = [slice(0, pieces[-1].start), pieces[-1]]
         rooms = [
             call.temporary((self._ranks, each.stop - each.start, *x.shape[1:]), call.like.dtype) for each in pieces
         ]

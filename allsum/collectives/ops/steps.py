@@ -45,14 +45,14 @@ class Steps:
     def __init__(self, cache: PlanCache, signature: Signature, x: Layout, stream: int | None) -> None:
         self._cache, self.signature, self.like, self.stream = cache, signature, x, stream
         self.state = cache.state
-        self._transport, self._serial, self._replays = cache.transport_for(x, "x"), 0, 0
+        self.transport, self._serial, self._replays = cache.transport_for(x, "x"), 0, 0
         self._captured, self._cleanup = stream is not None and is_capturing(stream), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         state, nbytes = self.state, self.like.nbytes
-        self._serial = state.enter(self._transport.name, self.signature, True, nbytes, self._captured)
+        self._serial = state.enter(self.transport.name, self.signature, True, nbytes, self._captured)
         if self._captured and self.stream is not None:
-            has_kernel = isinstance(self._transport, PeerMemoryTransport)
+            has_kernel = isinstance(self.transport, PeerMemoryTransport)
             self._replays = state.count_replays(self.signature.operation, nbytes, self.stream, has_kernel)
         return self
 
@@ -83,7 +83,7 @@ class Steps:
         """As NumPy's, once the collectives so far have ended. It raises their error."""
         if self.stream is None:
             return as_numpy(array)
-        self._transport.synchronize()
+        self.transport.synchronize()
         self.state.check()
         with CUPY.on_stream(self.like.gpu, self.stream):
             return as_cupy(array).get()

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
 
@@ -65,9 +66,8 @@ class AllsumAttentionImpl(AttentionImpl):
         self.kv_cache_dtype, self.sinks = kv_cache_dtype, sinks
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         window = None if sliding_window is None else (sliding_window - 1, 0)
-        self._config = kernels.FlashAttentionConfig(
-            causal=True, softmax_scale=scale, window=window, softcap=logits_soft_cap or None
-        )
+        scores: dict[str, Any] = {"softmax_scale": scale, "window": window, "softcap": logits_soft_cap or None}
+        self._config = kernels.FlashAttentionConfig(causal=True, invariant=envs.VLLM_BATCH_INVARIANT, **scores)
         logger.info_once("allsum serves attention")
 
     def do_kv_cache_update(
@@ -114,8 +114,6 @@ class AllsumAttentionImpl(AttentionImpl):
 
 
 class AllsumAttentionBackend(AttentionBackend):
-    """It does not declare batch invariance: tiles and splits follow the batch, and with them the last bits."""
-
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     forward_includes_kv_cache_update = False
 
@@ -144,10 +142,16 @@ class AllsumAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
 
 
 require_overrides(AllsumMetadataBuilder, "__init__", "build")
 require_overrides(AllsumAttentionImpl, "__init__", "forward")
-require_overrides(AllsumAttentionBackend, "supports_head_size", "supports_compute_capability", "supports_sink")
+require_overrides(
+    AllsumAttentionBackend, *(name for name in vars(AllsumAttentionBackend) if name.startswith("supports"))
+)

@@ -33,7 +33,7 @@ struct Boundary {
 struct Schedule {
   int tiles, heads, sequences, splits;
   int section;  // heads that are worked on together: as many as keep their operands in L2
-  int pairs, spared, sparing;  // see hopper/dealing.cuh
+  int pairs, spared, sparing, yielding;  // see hopper/dealing.cuh
 };
 
 // In step with launches.py.

@@ -42,6 +42,7 @@ class Schedule(NamedTuple):
     pairs: int = 0
     spared: int = 0
     sparing: int = 0
+    yielding: int = 0
 
     @property
     def blocks(self) -> int:
@@ -106,7 +107,7 @@ class Launches:
         """The pieces of `Call` in call.cuh."""
         invocation, config, arrays = self.invocation, self.invocation.config, self.arrays | replaced
         geometry = struct.pack(
-            "11i2fIf8i",
+            "11i2fIf9i",
             *(invocation.batch, invocation.heads, invocation.heads // invocation.key_heads),
             *(invocation.queries, invocation.keys, invocation.new_keys, arrays["k"].operand.shape[0]),
             short_queries(self.problem),

@@ -93,10 +93,12 @@ template <class O> DEVICE RowWeight<O>& weight_in(Row part) {
 }
 
 // What a warp keeps of the runs that its work has ended.
-template <class O, int Rows> class EarlierRuns {
+template <class O, int Rows, class Room = Stash<Rows, O::kValueColumns>> class EarlierRuns {
   using Sums = Accumulator<Rows, O::kValueColumns>;
 
  public:
+  Room stash;
+
   // Takes the work's next run. It returns true once `sums` has become the output, which a split never does.
   DEVICE bool end_run(const OnlineSoftmax<O, Rows>& softmax, Sums& sums, const Call& call, const ForwardWork& work,
                       QueryRows<O> rows, int run, bool is_last) {
@@ -114,7 +116,7 @@ template <class O, int Rows> class EarlierRuns {
       if (O::kInvariant && run > 0) take_in(weights, sums);
       if (O::kInvariant && !is_last) {
         UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) weights_[r] = weights[r];
-        sums_.put(sums);
+        stash.put(sums);
         return false;
       }
       UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
@@ -133,10 +135,9 @@ template <class O, int Rows> class EarlierRuns {
       weights[r] = weights_[r];
       blends[r] = weights[r].absorb(latest);
     }
-    sums_.combine_into(sums, [&](float earlier, float later, int r) { return blends[r](earlier, later); });
+    stash.combine_into(sums, [&](float earlier, float later, int r) { return blends[r](earlier, later); });
   }
 
-  Stash<Rows, O::kValueColumns> sums_;
   RowWeight<O> weights_[Sums::kOwnRows];
 };
 

@@ -12,6 +12,7 @@ using namespace tiles;
 
 struct DefaultOptions {
   static constexpr bool kGrouped = false;
+  static constexpr int kSharedLevels = 0;
   static constexpr int kClusterRows = 1, kClusterColumns = 1;  // tiles of the blocks that share their loads
 };
 
@@ -88,14 +89,26 @@ template <class O, class Sums, int Level = 0, bool IsHeld = (Level < O::kHeldLev
 };
 
 // The other levels. The compiler keeps an object either in registers or in memory, so they are apart from the tree.
-template <class O, class Sums>
-using DeepLevels = Stash<Sums::kRows, Sums::kColumns>[O::kLevels > O::kHeldLevels ? O::kLevels - O::kHeldLevels : 1];
+// `kSharedLevels` of them, none or one, are at the start of shared memory, for the warps after the first four.
+template <class O, class Sums> struct DeepLevels {
+  static constexpr int kFirstLocal = O::kHeldLevels + O::kSharedLevels;
+  static constexpr int kAcross = Sums::kColumns / 16, kVectors = Sums::kOwnRows * kAcross;  // of a lane
+  Words<4> local[O::kLevels > kFirstLocal ? O::kLevels - kFirstLocal : 1][kVectors];
+
+  DEVICE void add_or_keep(int level, Sums& sums, bool adds, bool waits) {
+    const bool is_shared = level < kFirstLocal;
+    Words<4>* first = is_shared ? &shared_at<Words<4>>(shared_memory()) + (warp() - 4) * 32 * kVectors + lane() : local[level - kFirstLocal];
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      tiles::add_or_keep(sums.at[i / kAcross] + i % kAcross * 4, first + i * (is_shared ? 32 : 1), adds, waits);
+    }
+  }
+};
 
 template <class O, class Sums, int Level> struct Tree<O, Sums, Level, false> {
   DEVICE void add(Sums& sums, int run, bool is_last, DeepLevels<O, Sums>& deep, bool is_rising = true) {
     UNROLL for (int level = Level; level < O::kLevels; ++level) {
       const bool adds = is_rising && run >> level & 1, waits = is_rising && !adds && !is_last;
-      if (is_rising) deep[level - Level].add_or_keep(sums, adds, waits);
+      if (is_rising) deep.add_or_keep(level, sums, adds, waits);
       is_rising &= !waits;
     }
   }

@@ -25,7 +25,7 @@ template <class O> struct Memory {
   using Inputs = SwizzledTile<O::kLoadedRows, O::kDepth>;
   using Weights = SwizzledTile<O::kColumns, O::kDepth>;
   static constexpr int kStageBytes = Inputs::kBytes + Weights::kBytes;
-  uint32 address = shared_memory();
+  uint32 address = shared_memory() + O::kSharedLevels * O::kRows * O::kColumns * sizeof(float);
 
   DEVICE Inputs inputs(int stage) const { return {address + stage * kStageBytes}; }
   DEVICE Weights weights(int stage) const { return {inputs(stage).address + Inputs::kBytes}; }

@@ -16,7 +16,7 @@ _MOST_STAGES = 8
 _COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
 _WIDEST_WITH_LEVELS = 128  # so that the two that are used most fit in registers
 _WIDEST_FOR_FEW = 64  # rows. Narrow stages are deep, and memory is fastest in long stretches of a row
-_PREFETCH_BYTES = 16 << 10  # of each block
+_PREFETCH_BYTES = 48 << 10  # of each block
 _SUM_REGISTERS = 192  # of a thread, for its sums and the levels of their tree
 
 
@@ -74,6 +74,7 @@ class HopperTiles:
     depth: int  # of a stage
     stages: int
     held_levels: int = 0
+    shared_levels: int = 0
     cluster_rows: int = 1
     cluster_columns: int = 1
     prefetched_depth: int = 0  # of the weight, while the kernel before still runs
@@ -86,7 +87,8 @@ class HopperTiles:
     @property
     def shared_bytes(self) -> int:
         spare = _SPARE_BYTES if self.loaded_rows < GROUP_ROWS else 1024
-        return self.stages * (self.loaded_rows + self.columns) * self.depth * 2 + spare
+        levels = self.shared_levels * self.rows * self.columns * 4
+        return levels + self.stages * (self.loaded_rows + self.columns) * self.depth * 2 + spare
 
     def count(self, shape: Shape) -> int:
         """Of blocks that have a tile, with those that only fill a cluster."""
@@ -101,8 +103,10 @@ def hopper_candidates(shape: Shape, arch: str, multiprocessors: int) -> Iterator
         loaded = rows if shape.groups else min(rows, max(1 << (shape.rows - 1).bit_length(), _SWIZZLE_ROWS))
         for columns in (each for each in _COLUMNS if each <= widest):
             depth = _PANEL_DEPTH * (4 if loaded + columns <= 96 else 2 if loaded + columns <= 192 else 1)
-            stages = min((shared_limit(arch) - _SPARE_BYTES) // ((loaded + columns) * depth * 2), _MOST_STAGES)
-            tiles = HopperTiles(rows, columns, loaded, depth, stages, shape.held_levels(columns // 2, _SUM_REGISTERS))
+            held = shape.held_levels(columns // 2, _SUM_REGISTERS)
+            tiles = HopperTiles(rows, columns, loaded, depth, _MOST_STAGES, held, int(held < shape.levels))
+            while tiles.shared_bytes > shared_limit(arch):
+                tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
             if shape.groups:
                 yield tiles
             elif shape.rows <= rows:
@@ -115,7 +119,7 @@ def hopper_candidates(shape: Shape, arch: str, multiprocessors: int) -> Iterator
 
 def hopper_tiles(shape: Shape, arch: str, multiprocessors: int) -> HopperTiles:
     def cycles(tiles: HopperTiles) -> float:
-        """For each 16 of the depth. Either the tensor cores bound a multiprocessor, or the bytes that it can take in."""
+        """For each 16 of the depth. A multiprocessor is bound by its tensor cores, or by the bytes it takes in."""
         each = max(tiles.rows * tiles.columns / 112, (tiles.loaded_rows + tiles.columns) * 32 / 48)
         return divide_up(tiles.count(shape), multiprocessors) * each
 

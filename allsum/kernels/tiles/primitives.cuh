@@ -35,15 +35,15 @@ DEVICE void wait_for_previous_kernel() {
 DEVICE void add_in_place(float& sum, float other) { asm volatile("add.rn.f32 %0, %1, %0;" : "+f"(sum) : "f"(other)); }
 DEVICE void copy_in_place(float& to, float from) { asm volatile("mov.f32 %0, %1;" : "+f"(to) : "f"(from)); }
 
-// Adds `other`, which is in local memory, to four sums if it `adds`, or puts them there if it `keeps`. -0 adds nothing.
-DEVICE void add_or_keep(float* sums, Words<4>& other, bool adds, bool keeps) {
+// Adds `*other` to four sums if it `adds`, or puts them there if it `keeps`. -0 adds nothing.
+DEVICE void add_or_keep(float* sums, Words<4>* other, bool adds, bool keeps) {
   asm volatile(
       "{ .reg .pred a, k; .reg .f32 w, x, y, z; setp.ne.u32 a, %5, 0; setp.ne.u32 k, %6, 0;\n"
       "mov.f32 w, 0f80000000; mov.f32 x, w; mov.f32 y, w; mov.f32 z, w;\n"
-      "@k st.local.v4.f32 [%4], {%0, %1, %2, %3}; @a ld.local.v4.f32 {w, x, y, z}, [%4];\n"
+      "@k st.v4.f32 [%4], {%0, %1, %2, %3}; @a ld.v4.f32 {w, x, y, z}, [%4];\n"
       "add.rn.f32 %0, w, %0; add.rn.f32 %1, x, %1; add.rn.f32 %2, y, %2; add.rn.f32 %3, z, %3; }"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(uint32(__cvta_generic_to_local(&other))), "r"(uint32(adds)), "r"(uint32(keeps))
+      : "l"(other), "r"(uint32(adds)), "r"(uint32(keeps))
       : "memory");
 }
 

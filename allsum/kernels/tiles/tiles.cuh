@@ -49,17 +49,40 @@ template <int Rows, int Columns> struct Stash {
     }
   }
 
-  DEVICE void add_or_keep(Accumulator<Rows, Columns>& values, bool adds, bool keeps) {
-    UNROLL for (int r = 0; r < Rows / 8; ++r) {
-      UNROLL for (int c = 0; c < kOwnColumns; c += 4) tiles::add_or_keep(values.at[r] + c, vectors[index(r, c)], adds, keeps);
-    }
-  }
-
   // Each of `values` becomes `combine(what was put there, that value, its r)`.
   template <class Combine> DEVICE void combine_into(Accumulator<Rows, Columns>& values, Combine combine) const {
     values.each([&](float& value, int r, int c) {
       value = combine(bit_cast<float>(vectors[index(r, c)].at[c % 4]), value, r);
     });
+  }
+};
+
+// The same in a warp's own shared memory, which is several times faster.
+template <int Rows, int Columns> struct SharedStash {
+  static constexpr int kBytes = Rows * Columns * sizeof(float);
+  uint32 address;
+
+  DEVICE void put(const Accumulator<Rows, Columns>& values) const {
+    each_vector([&](uint32 own, int r, int c) {
+      Words<4> vector;
+      UNROLL for (int i = 0; i < 4; ++i) vector.at[i] = bit_cast<uint32>(values.at[r][c + i]);
+      store_shared(own, vector);
+    });
+  }
+
+  template <class Combine> DEVICE void combine_into(Accumulator<Rows, Columns>& values, Combine combine) const {
+    each_vector([&](uint32 own, int r, int c) {
+      const Words<4> vector = load_shared_vector(own);
+      UNROLL for (int i = 0; i < 4; ++i) values.at[r][c + i] = combine(bit_cast<float>(vector.at[i]), values.at[r][c + i], r);
+    });
+  }
+
+ private:
+  template <class Visit> DEVICE void each_vector(Visit visit) const {
+    const uint32 first = afresh(address + 16 * lane());
+    UNROLL for (int r = 0; r < Rows / 8; ++r) {
+      UNROLL for (int c = 0; c < Columns / 4; c += 4) visit(first + 128 * (r * Columns / 4 + c), r, c);
+    }
   }
 };
 

@@ -117,7 +117,7 @@ def test_the_bits_are_the_same_every_way(seed):
         ("bfloat16", 6500, 128, {}),
         ("bfloat16", 4300, 64, {"window": (1500, 0), "softcap": 5.0, "sinks": normal(7, HEADS)}),
         ("float16", 2100, 256, {"sinks": normal(7, HEADS)}),
-        ("float16", 1100, 40, {"window": (3, 0)}),
+        ("float16", 1500, 40, {"window": (3, 0)}),
         ("float32", 2100, 24, {"softcap": 5.0, "alibi_slopes": abs(normal(8, HEADS)) / 50}),
     ],
 )
@@ -141,7 +141,7 @@ def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(value):
 
 
 def test_gradients_without_a_mask(device):
-    check_both_passes(device, *inputs("float32", keys=1100), FlashAttentionConfig(invariant=True))
+    check_both_passes(device, *inputs("float32", keys=1500), FlashAttentionConfig(invariant=True))
 
 
 def test_dropout_is_refused():

@@ -9,10 +9,6 @@ template <class T> constexpr bool is_small_float =
     is_same<T, float16> || is_same<T, bfloat16> || is_same<T, float8_e4m3fn> || is_same<T, float8_e5m2>;
 template <class T> constexpr bool is_float = is_small_float<T> || is_same<T, float32> || is_same<T, float64>;
 
-template <bool Condition, class Then, class Else> struct Select { using Type = Then; };
-template <class Then, class Else> struct Select<false, Then, Else> { using Type = Else; };
-template <bool Condition, class Then, class Else> using If = typename Select<Condition, Then, Else>::Type;
-
 // An op says in which type elements are combined, how two are, and what becomes of the total.
 // Integers that wrap arrive as their unsigned types.
 struct Combining {

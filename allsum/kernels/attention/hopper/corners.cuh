@@ -53,6 +53,11 @@ template <class O> class KeyWalk {
     else ring.fill(Tile::kBytes, load_box);
   }
 
+  template <class Tile> DEVICE void prefetch(const TensorMap& map, CacheStrides strides) const {
+    const Corner corner = O::kCached ? in_cache(strides) : corner_;
+    if (lane() < O::kKeys / O::kBoxKeys) Tile::prefetch(map, corner);
+  }
+
  private:
   static constexpr bool kHasBoxes = O::kBoxKeys < O::kKeys;
 

@@ -1,5 +1,6 @@
 // How persistent blocks share the work. Each takes a ticket shortly before it runs out, so a block that starts late, as
-// when another kernel holds its multiprocessor, delays nothing.
+// when another kernel holds its multiprocessor, delays nothing. The first `yielding` blocks end after one ticket, and
+// spare ones take their place, so an urgent kernel that came just too late need not wait for all of this one.
 #pragma once
 
 #include "kernels/attention/hopper/corners.cuh"
@@ -96,6 +97,8 @@ template <class O, class Visit> DEVICE void deal(const Call& call, WorkBoard& bo
     board.wait_until_asked();
     if (turn != blockIdx.x && int(place) < 2 * pairs && place % 2 == 0) {
       ++place;
+    } else if (turn != blockIdx.x && blockIdx.x < call.schedule.yielding) {
+      break;
     } else {
       const uint32 ticket = !call.tickets ? turn : uniform(lane() == 0 ? atomicAdd(call.tickets, 1) : 0);
       place = ticket + min(ticket, uint32(pairs)), turn += gridDim.x;

@@ -20,6 +20,7 @@ _SWIZZLE_ROWS = 8
 _PACKED_KEY_HEADS = 16  # that are worked on together: more spread the work better, and fewer share more reads
 _NARROWEST = 33  # below this, most of each 64-column panel would be padding
 _FEWEST_TICKET_KEYS = 512  # of a decode's works. Shorter ones are too alike to repay the kernel that clears tickets
+_YIELDING_BLOCKS, _FEWEST_YIELDING_KEYS = 32, 2048  # a collective's blocks, and works that repay a new block's start
 _WIDEN_FIRST_ROWS = 4096  # queries for each head of keys, from which widening float8 once repays its pass
 _WIDEN_WARPS, _WIDEN_COLUMNS = 4, 8192  # of a block, over all of its rows
 
@@ -49,7 +50,8 @@ def add_decode(launches: Launches) -> None:
     tiles = tiling.decode_tiles(problem)
     forward = Forward(launches, tiles.queries, tiles.keys, shares_tiles=True)
     takes_tickets = portable.seen_keys(problem) > _FEWEST_TICKET_KEYS * problem.num_splits
-    _add_kernel(launches, forward, tiles, forward.schedule._replace(section=1), takes_tickets)
+    schedule = forward.schedule._replace(section=problem.nhead_k)  # so that a page's heads are read together
+    _add_kernel(launches, forward, tiles, schedule, takes_tickets)
 
 
 def add_forward(launches: Launches) -> None:
@@ -62,7 +64,9 @@ def add_forward(launches: Launches) -> None:
     forward = Forward(launches, tiles.queries, tiles.keys, shares_tiles=False)
     if problem.float8_products:
         forward.options |= {"T": given["q"].operand.dtype, "kKeyColumns": tiling.forward_columns(problem)[0]}
-    _add_kernel(launches, forward, tiles, _dealt(launches, forward.schedule), takes_tickets=True)
+    yielding = _YIELDING_BLOCKS * (portable.seen_keys(problem) >= _FEWEST_YIELDING_KEYS)
+    schedule = _dealt(launches, forward.schedule)._replace(yielding=yielding)
+    _add_kernel(launches, forward, tiles, schedule, takes_tickets=True)
 
 
 def _widened(launches: Launches, narrow: Placed) -> Placed:
@@ -105,6 +109,9 @@ def _add_kernel(
         tickets["tickets"] = program.workspace((1,), INT32, "c")
         source = kernel_source("hopper/dealing.cuh", "hopper::clear_tickets", {})
         program.steps.append(Step(source, [tickets["tickets"].slot], 1, 1, overlap=True, arch=ARCH))
+        blocks += schedule.yielding
+    else:
+        schedule = schedule._replace(yielding=0)
 
     box_keys = tiling.box_keys(problem, tiles)
     (k, k_strides), (v, v_strides) = (

@@ -27,7 +27,8 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   Accumulator<16, O::kKeys> scores;
   Fragments<T, O::kKeys> weights;
   Accumulator<16, O::kValueColumns> output = {};
-  EarlierRuns<O, 16> earlier;
+  EarlierRuns<O, 16, typename ForwardMemory<O>::Room> earlier;
+  if constexpr (O::kStashesInOutbox) earlier.stash = {outbox.tile.address};
 
   auto rows_in = [&](const Work& own) { return QueryRows<O>{own.head * O::kHeadsPerTile, own.first + own_row}; };
   auto start_run = [&](float scale, bool is_broken) {
@@ -81,6 +82,7 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   auto end_run = [&](const OnlineSoftmax<O, 16>& ended, bool is_last) {
     const ForwardWork done = board.taken(is_last);
     const QueryRows<O> rows = rows_in(done);
+    if (O::kStashesInOutbox && !is_last) outbox.wait();
     if (uniform(rows.first >= 0) && earlier.end_run(ended, output, call, done, rows, run, is_last)) {
       if constexpr (O::kOutboxes) {
         const Corner corner = query_corner<O>(done.sequence, done.head, rows.first);
@@ -124,6 +126,9 @@ __global__ __launch_bounds__((O::kGroups + ForwardMemory<O>::kLoaders) * kGroupT
   using Memory = ForwardMemory<O>;
   if (threadIdx.x == 32) prefetch_map(given.k), prefetch_map(given.v);
   Memory().create();
+  if constexpr (O::kPrefetched > 0) {
+    if (warp() == 0) prefetch_first_tiles<O>(given);
+  }
   wait_for_previous_kernel();
   auto load = [&] {
     if constexpr (Memory::kWidens) load_and_widen<O>(given);

@@ -26,12 +26,14 @@ template <class O> struct ForwardMemory {
   using RawKeys = SwizzledTile<O::kKeys, O::kKeyColumns, 1>;
   using RawValues = SwizzledTile<O::kKeys, O::kValueColumns, 1>;
   using Box = Outbox<(O::kValueColumns > 64 ? 128 : 64)>;
+  using Room = If<O::kStashesInOutbox, SharedStash<16, O::kValueColumns>, Stash<16, O::kValueColumns>>;
   using Stream = Ring<O::kStages>;
+  static constexpr int kBoxPitch = O::kStashesInOutbox ? 2 * Box::kBytes : Box::kBytes;
   static constexpr int kRawBytes = kWidens && RawKeys::kBytes > RawValues::kBytes ? RawKeys::kBytes : RawValues::kBytes;
   static constexpr int kKeysAt = O::kGroups * QueryTile::kBytes, kValuesAt = kKeysAt + O::kStages * KeyTile::kBytes;
   static constexpr int kRawAt = kValuesAt + O::kStages * ValueTile::kBytes;
   static constexpr int kOutboxesAt = kRawAt + O::kRawStages * kRawBytes;
-  static constexpr int kRingsAt = kOutboxesAt + O::kOutboxes * 4 * O::kGroups * Box::kBytes;
+  static constexpr int kRingsAt = kOutboxesAt + O::kOutboxes * 4 * O::kGroups * kBoxPitch;
   static constexpr int kQueryRingsAt = kRingsAt + 2 * Stream::kBytes + Ring<O::kRawStages>::kBytes;
   uint32 address = shared_memory();
 
@@ -39,7 +41,7 @@ template <class O> struct ForwardMemory {
   DEVICE KeyTile keys(int stage) const { return {address + kKeysAt + stage * KeyTile::kBytes}; }
   DEVICE ValueTile values(int stage) const { return {address + kValuesAt + stage * ValueTile::kBytes}; }
   template <class Tile> DEVICE Tile raw(int stage) const { return {address + kRawAt + stage * kRawBytes}; }
-  DEVICE Box outbox(int warp) const { return {address + kOutboxesAt + warp * Box::kBytes}; }
+  DEVICE Box outbox(int warp) const { return {address + kOutboxesAt + warp * kBoxPitch}; }
   DEVICE Stream key_ring() const { return {address + kRingsAt}; }
   DEVICE Stream value_ring() const { return {address + kRingsAt + Stream::kBytes}; }
   DEVICE Ring<O::kRawStages> raw_ring() const { return {address + kRingsAt + 2 * Stream::kBytes}; }
@@ -119,6 +121,18 @@ DEVICE void each_key_tile(const Call& call, const WorkBoard& board, const Forwar
   ROLLED for (int left = tiles; left > 0; --left, walk.advance()) {
     if (leads) board.ask(left == asks_at);
     visit(walk);
+  }
+}
+
+// Memory would idle through the small kernels before a decode. The lengths and the table may not be final yet, so this is
+// a guess, which the map's bounds keep harmless. The wait that follows drops what it read from L1.
+template <class O> DEVICE void prefetch_first_tiles(const ForwardCall& given) {
+  constexpr int kItemBytes = sizeof(typename O::K::Element);
+  const ForwardWork work = find_forward_work<O>(given.call, blockIdx.x);
+  KeyWalk<O> walk(given.call, work.sequence, work.head * O::kHeadsPerTile / given.call.group, work.tiles.begin * O::kKeys);
+  ROLLED for (int left = min(work.tiles.size(), O::kPrefetched); left > 0; --left, walk.advance()) {
+    walk.template prefetch<SwizzledTile<O::kKeys, O::kKeyColumns, kItemBytes>>(given.k, given.k_strides);
+    walk.template prefetch<SwizzledTile<O::kKeys, O::kValueColumns, kItemBytes>>(given.v, given.v_strides);
   }
 }
 

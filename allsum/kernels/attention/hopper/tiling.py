@@ -13,6 +13,7 @@ from allsum.kernels.tiles.hopper.tensor_map import GROUP_ROWS, PANEL_BYTES
 
 _CONTROL_BYTES = 1024  # barriers, and the board of work
 _MOST_STAGES = 8
+_PREFETCHED_TILES = 2
 
 # What a decode's time is made of, in the keys that a block would read meanwhile if all read at once.
 _KEYS_PER_WORK, _KEYS_PER_MERGE = 16, 128
@@ -29,6 +30,8 @@ class ForwardTiles:
     raw_stages: int = 0  # of float8 that waits to be widened or transposed
     outboxes: bool = True  # without them, the output is stored from registers
     ahead: int = 4  # tiles that are left to load when a block takes its next work
+    stashes_in_outbox: bool = False  # the sums of earlier runs, for which it doubles
+    prefetched: int = 0  # tiles, while the kernel before still runs
 
     @property
     def queries(self) -> int:
@@ -74,19 +77,20 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     tiles = _FORWARD[width(problem)]
     if widens(problem):
         return _filled(problem, ForwardTiles(2, tiles.keys, load_registers=40, outboxes=False), "raw_stages")
+    if problem.num_splits > 1:
+        return ForwardTiles(2, tiles.keys, load_registers=40, outboxes=False)
+    if problem.invariant and width(problem) <= 128:
+        tiles = dataclasses.replace(tiles, stashes_in_outbox=True)
     if problem.family == "fwd_splitkv":
-        return (
-            ForwardTiles(2, tiles.keys, load_registers=40, outboxes=False)
-            if problem.num_splits > 1
-            else (dataclasses.replace(tiles, load_registers=40) if tiles.groups == 2 else tiles)
-        )
+        return dataclasses.replace(tiles, load_registers=40) if tiles.groups == 2 else tiles
     seen_keys = problem.seqlen_k if problem.mask_type == "none" else problem.seqlen_k - problem.seqlen_q // 2
     is_long = min(problem.seqlen_q, seen_keys) >= _LONG and not problem.window and not problem.invariant
     return _LONG_128 if width(problem) == 128 and is_long else tiles
 
 
 def decode_tiles(problem: Problem) -> ForwardTiles:
-    tiles = ForwardTiles(1, _FORWARD[width(problem)].keys, load_registers=128, outboxes=False)
+    prefetched = 0 if problem.group_mode else _PREFETCHED_TILES  # packed offsets may not have been checked yet
+    tiles = ForwardTiles(1, _FORWARD[width(problem)].keys, load_registers=128, outboxes=False, prefetched=prefetched)
     return _filled(problem, tiles, "raw_stages" if widens(problem) else "stages")
 
 
@@ -124,7 +128,8 @@ def _row_bytes(count: int, itemsize: int = 2) -> int:
 
 def forward_shared_bytes(problem: Problem, tiles: ForwardTiles) -> int:
     (key_columns, value_columns), itemsize = forward_columns(problem), 1 if problem.float8_products else 2
-    key, outbox = _row_bytes(key_columns, itemsize), _row_bytes(min(value_columns, 128)) * tiles.outboxes
+    key = _row_bytes(key_columns, itemsize)
+    outbox = _row_bytes(min(value_columns, 128)) * (tiles.outboxes + tiles.stashes_in_outbox)
     values = value_columns * _row_bytes(tiles.keys, 1) if itemsize == 1 else tiles.keys * _row_bytes(value_columns)
     raw = tiles.keys * _row_bytes(max(value_columns, key_columns * widens(problem)), 1)
     streams = tiles.stages * (tiles.keys * key + values) + tiles.raw_stages * raw
