@@ -148,7 +148,7 @@ def _draws(
                 return
             if len(going) < len(indices):
                 indices, batch, steps = [indices[i] for i in going], batch.select(xp.asarray(going)), None
-            steps = steps or _repeated(functools.partial(step, batch, batch.tokens[:, np.newaxis]), model)
+            steps = steps or _repeated(functools.partial(step, batch, batch.tokens[:, np.newaxis]), xp)
             if xp is np:
                 yield from draws
                 next(steps)
@@ -167,14 +167,14 @@ def check_options(max_tokens: int, temperature: float, top_k: int | None, top_p:
     WHOLE.number(seed or 0, "seed")
 
 
-def _repeated(step: Callable[[], None], model: Llama) -> Iterator[None]:
+def _repeated(step: Callable[[], None], xp: Any) -> Iterator[None]:
     """Run `step` once for each item taken. On a GPU the first run loads its kernels, and the rest replay one graph."""
     step()
     yield
-    while not model.is_capturable:
+    while xp is np:
         step()
         yield
-    with private_pool() as _memory_of_the_graph, model.xp.cuda.Stream(non_blocking=True) as stream:
+    with private_pool() as _memory_of_the_graph, xp.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         try:
             step()

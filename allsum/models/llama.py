@@ -80,9 +80,6 @@ class Llama:
         self._layers = list(map(self._read_layer, range(self.config.layers)))
         head = self._embedding[:-1] if checkpoint.is_tied else self._read("lm_head.weight", self.share.vocabulary)
         self._head, self._frequencies = _Linear(head, None), self.xp.asarray(self.config.frequencies, "float32")
-        # Over NCCL, a dispatch waits for its counts.
-        waits = self.config.mixture and comm.plan("all_reduce", self._first_norm).transport == "nccl"
-        self.is_capturable = comm.device != "cpu" and not waits  # in a CUDA graph
 
     def __call__(self, tokens: Array, cache: Cache) -> Array:
         """Append `tokens` to `cache`, which must have room, and return the logits after the last, on every rank.

@@ -104,6 +104,45 @@ def test_a_graph_follows_new_routing(gpu_world):
     assert gpu_world.run(check) == [[6, 6]] * 3
 
 
+@pytest.mark.parametrize(("tokens", "hidden", "k"), [([0, 301, 7], 13, 3), ([1, 2, 0], 4104, 1), ([2, 2, 2], 8, 0)])
+def test_a_graph_takes_scales_weights_and_a_placement(gpu_world, tokens, hidden, k):
+    def check(comm):
+        placement, rank = [2, 0, 2, 2, 0], comm.rank
+        ids = [np.random.default_rng(count).integers(-1, 5, (count, k)) for count in tokens]
+        values, scales, weights = (
+            [normal((count, *shape), dtype, rank) for rank, count in enumerate(tokens)]
+            for shape, dtype in [((hidden,), "float16"), ((), "float32"), ((k,), "float32")]
+        )
+        x, own_ids, own_weights = on_device(comm, ((values[rank], scales[rank]), ids[rank], weights[rank]))
+        results = []
+
+        def step():
+            rows, route = comm.dispatch(x, own_ids, 5, max_tokens=max(tokens), placement=placement)
+            results[:] = *rows, comm.combine(rows[0], route, own_weights)
+
+        with replayed(comm, step) as replay:
+            replay()
+            rows = [own for own, _ in reference_dispatch(values, ids, 5, placement=placement)]
+            scaled = reference_dispatch([each[:, None] for each in scales], ids, 5, placement=placement)[rank][0]
+            assert_same_bits(results[0][: len(scaled)], rows[rank])
+            assert_same_bits(results[1][: len(scaled)], scaled[:, 0])
+            assert_same_bits(results[2], reference_combine(rows, ids, 5, weights, placement=placement)[rank])
+
+    gpu_world.run(check)
+
+
+def test_an_id_out_of_range_in_a_replay_names_its_rank(gpu_world):
+    def check(comm):
+        x, ids = put(comm, normal((2, 4))), put(comm, np.zeros((2, 2), np.int64))
+        with replayed(comm, lambda: comm.dispatch(x, ids, 3, max_tokens=2)) as replay:
+            ids.set(np.array([[0, 1], [2, 1 << 32 if comm.rank == 1 else -1]]))
+            return failure_of(comm, replay)
+
+    for error in gpu_world.run(check):
+        assert (type(error), error.ranks) == (MismatchError, [1])
+        assert " holds 4294967296; expected 0 to 2, or -1" in str(error)
+
+
 @pytest.mark.parametrize("max_tokens", [None, 2])
 def test_an_id_out_of_range_on_a_gpu_names_its_rank(gpu_world, max_tokens):
     def check(comm):

@@ -190,7 +190,7 @@ def test_a_mixture_on_a_gpu(tmp_path, model_type):
     first, *others = (logits_on_ranks(tmp_path, ranks, "cuda") for ranks in (1, 2, 4))
     np.testing.assert_allclose(first, peer_logits(peer), atol=1e-4)
     np.testing.assert_array_equal(others, [first] * 2)
-    on_ranks(tmp_path, 1, lambda model: sampled_every_way(model, PROMPTS, 4), "bfloat16", "cuda")
+    on_ranks(tmp_path, 2, lambda model: sampled_every_way(model, PROMPTS, 4), "bfloat16", "cuda")
 
 
 def test_the_command_completes_several_prompts(tiny, capsys):

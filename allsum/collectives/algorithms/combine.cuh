@@ -66,8 +66,7 @@ template <class T, class Group, class Call> class Combiner {
       if (entry >= window.count * k) return;
       const int32 row = call_.route.rows(peer, window.first)[entry];
       if (peer == group_.rank()) {
-        const float weight = call_.weights.data ? bit_cast<float>(call_.weights.template element<Word>(window.first + entry / k, entry % k)) : 1;
-        tables_.own[step % 2][entry] = {row, weight};
+        tables_.own[step % 2][entry] = {row, weight_in(call_.weights, window.first + entry / k, entry % k)};
       } else if (row >= 0) {
         tables_.leaving[count_in_block(tables_.count)] = {row, uint16(peer), uint16(entry)};
       }

@@ -89,11 +89,7 @@ template <class Group, class Call> class Dispatcher {
     return owner;
   }
 
-  DEVICE int64 id_of(uint32 entry) const {
-    const uint32 token = entry / call_.route.k, column = entry % call_.route.k;
-    if (call_.ids.item_bits == 3) return bit_cast<int64>(call_.ids.template element<Payload>(token, column));
-    return bit_cast<int32>(call_.ids.template element<Word>(token, column));
-  }
+  DEVICE int64 id_of(uint32 entry) const { return id_in(call_.ids, entry / call_.route.k, entry % call_.route.k); }
   DEVICE bool is_expert(int64 id) const { return uint64(id) < call_.experts; }
 
   DEVICE void count_entries() {

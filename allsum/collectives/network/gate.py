@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from allsum.collectives.control import plain_data
 from allsum.collectives.health.waits import Stopwatch, Wait
-from allsum.collectives.health.wording import pair_mismatch
+from allsum.collectives.health.wording import bad_expert, pair_mismatch
 from allsum.collectives.memory.gpu import pinned_page
 from allsum.collectives.network import staging
 from allsum.collectives.network.actions import Tally, Vote
@@ -51,6 +51,12 @@ class _Dispute(ctypes.Structure):
     )
 
 
+class _StrayId(ctypes.Structure):
+    """As in padded_experts.cuh."""
+
+    _fields_ = ("experts", ctypes.c_uint64), ("rank", ctypes.c_uint64), ("id", ctypes.c_int64)
+
+
 class _NativeGraph:
     """The native calls of a caller's graph. They share one opening, which takes longer than a small call."""
 
@@ -79,11 +85,13 @@ class Gate:
         """`address` is that of `GATE_BYTES` of zeros on the GPU."""
         self._control, self._state, self._address = control, control.state, address
         totals = ctypes.c_uint64 * control.size
-        self._digests_at = ctypes.sizeof(_Dispute) + ctypes.sizeof(totals)
+        stray_at = ctypes.sizeof(_Dispute) + ctypes.sizeof(totals)
+        self._digests_at = stray_at + ctypes.sizeof(_StrayId)
         self._page = pinned_page(gpu, self._digests_at + _MOST_GRAPHS * ctypes.sizeof(_Digest))
         self._waited_us = totals.from_address(self._page.address + ctypes.sizeof(_Dispute))
         self._state.wait_counters.append(lambda: {rank: us / 1e6 for rank, us in enumerate(self._waited_us[:]) if us})
         self._dispute = _Dispute.from_address(self._page.address)
+        self.stray_id = _StrayId.from_address(self._page.address + stray_at)
         channels = 0, 0, 0
         if local:
             geometry = local.target.geometry
@@ -139,6 +147,7 @@ class Gate:
     def settle(self) -> Wait | None:
         """Runs on the watchdog's thread. In a collective every rank's GPU finds a difference, so all trade claims."""
         if not self._dispute.call:
+            self.report_stray_id()
             return None
         if _MESSAGE in (self._dispute.own.position, self._dispute.arrived.position):
             self._blame_sender()
@@ -149,6 +158,11 @@ class Gate:
             return None
         return Wait(frozenset(self._control.group.among(self._trade.awaited())), self._stopwatch.read())
 
+    def report_stray_id(self) -> None:
+        """Every rank's kernel finds it. After another failure, the ids that arrived may be anything."""
+        if (stray := self.stray_id).experts and not self._dispute.call:
+            self._state.set_error(bad_expert(self._state.members[stray.rank], stray.id, stray.experts))
+
     def release(self) -> None:
         self._dispute.is_released = 1
 
@@ -156,6 +170,7 @@ class Gate:
         if has_graphs:  # they may outlive their communicator
             self._page.keep_until_exit()
         self._dispute, self._waited_us = _Dispute(), type(self._waited_us)(*self._waited_us)
+        self.stray_id = _StrayId()
         del self._page
 
     def _blame_sender(self) -> None:

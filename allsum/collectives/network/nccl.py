@@ -8,6 +8,7 @@ itself: the error goes out first, and every rank looks for one before it vouches
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import time
@@ -133,6 +134,11 @@ class NcclTransport(EngineTransport):
         progress.wait()
         if has_results:
             self.state.catch_up()
+            self._gate.report_stray_id()
+
+    @property
+    def stray_id_address(self) -> int:
+        return ctypes.addressof(self._gate.stray_id)
 
     def finish(self) -> None:
         try:

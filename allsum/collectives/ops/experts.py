@@ -1,6 +1,7 @@
 """`dispatch` and `combine`: their checks, signatures and plans.
 
-On one machine each is a kernel of algorithms/experts.py. Between machines, routing.py moves the rows through an engine.
+On one machine each is a kernel of algorithms/experts.py. Between machines, routing.py moves the rows through an engine,
+or padded_routing.py in a graph.
 """
 
 import collections
@@ -16,7 +17,7 @@ import numpy as np
 
 from allsum.collectives.algorithms import experts as kernels
 from allsum.collectives.algorithms.experts import HEAD_WORDS, MOST_EXPERTS, MOST_GPU_PLACES, MOST_K, Operand, RouteTable
-from allsum.collectives.ops import routing, steps
+from allsum.collectives.ops import padded_routing, routing, steps
 from allsum.collectives.ops.basic import as_counts
 from allsum.collectives.ops.routing import Router, WayBack
 from allsum.collectives.ops.steps import Steps
@@ -32,7 +33,7 @@ from allsum.runtime.streams import is_capturing
 MOST_ROWS = (1 << 31) - 1  # offsets are int32
 MOST_ROW_BYTES = 1 << 28
 
-_NOT_CAPTURED, _NCCL_COUNTS = "cannot be captured in a CUDA graph, since", "NCCL needs the counts on the host"
+_PADDED = "staged"  # the algorithm in the signature of a captured call through NCCL, whose steps are others
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +101,21 @@ def plan_dispatch(
         def rows_for(count: int) -> list[Array]:
             return [new(like, count) if out is None else out for like, out in zip(parts, arrays[3:], strict=False)]
 
+        is_captured = stream is not None and is_capturing(stream)
         if stream is None:
             _require_experts(as_numpy(arrays[2]), num_experts)
-        elif (room is None or router) and is_capturing(stream):
-            reason = _NCCL_COUNTS if router else "without max_tokens it waits for the counts"
-            raise ValueError(f"this dispatch {_NOT_CAPTURED} {reason}")
+        elif room is None and is_captured:
+            raise ValueError(
+                "this dispatch cannot be captured in a CUDA graph: without max_tokens it waits for the counts"
+            )
         tables: tuple[Array, ...]
-        offsets = new_array(x, (len(own) + 1,), INT32, stream)
-        with Steps(cache, signature, x, stream) as call:
-            if router:
+        offsets, is_padded = new_array(x, (len(own) + 1,), INT32, stream), bool(router and is_captured)
+        with Steps(cache, signature._replace(algorithm=_PADDED) if is_padded else signature, x, stream) as call:
+            if is_padded and room is not None:
+                most, rows, table = max_tokens or 0, rows_for(room), new_array(x, (room,), INT32, stream)
+                inputs, tables = (*arrays[: len(parts)], arrays[2]), (np.array(cache.state.count()), table)
+                padded_routing.dispatch(call, world, owners, most, inputs, (*rows, offsets, table))
+            elif router:
                 rows, way_back = router.dispatch(call, arrays[: len(parts)], arrays[2], offsets, room, rows_for)
                 most, tables = 0, (np.array(cache.state.count()), *way_back)
             else:
@@ -175,7 +182,7 @@ def plan_combine(
 ) -> Plan:
     """`arrays` are the experts' outputs, the weights and the output, and then the route.
 
-    That is a kernel's table, or else the number of the dispatch and its `WayBack`.
+    That is a kernel's table, or else the number of the dispatch and its padded table or its `WayBack`.
     """
     x = _checked(arrays[0], "expert_outputs", [FLOAT16, BFLOAT16, FLOAT32], None, rows, "hidden")
     transport = cache.transport_for(x, "expert_outputs")
@@ -200,10 +207,14 @@ def plan_combine(
         return dataclasses.replace(transport.plan(launch, signature(0)._replace(details=()), x), outputs=(2,))
 
     def run(stream: int | None, arrays: tuple[Array, ...]) -> Array:
-        if stream is not None and is_capturing(stream):
-            raise ValueError(f"this combine {_NOT_CAPTURED} {_NCCL_COUNTS}")
-        with Steps(cache, signature(int(arrays[3])), x, stream) as call:
-            routing.combine(call, arrays[0], WayBack(*arrays[4:]), arrays[1], arrays[2])
+        is_padded, own = len(arrays) == 5, signature(int(arrays[3]))
+        if not is_padded and stream is not None and is_capturing(stream):
+            raise ValueError("through NCCL, a combine can be captured in a CUDA graph only if its dispatch was")
+        with Steps(cache, own._replace(algorithm=_PADDED) if is_padded else own, x, stream) as call:
+            if is_padded:
+                padded_routing.combine(call, world, k, (*arrays[:3], arrays[4]))
+            else:
+                routing.combine(call, arrays[0], WayBack(*arrays[4:]), arrays[1], arrays[2])
         return arrays[2]
 
     return steps.plan(cache, x, run)

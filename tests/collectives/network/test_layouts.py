@@ -129,4 +129,5 @@ def test_the_staging_kernels_compile_for_gpus(arch):
         fold = Fold(Arithmetic(NUMBERS[dtype], "avg"), 64, (region, region), (0, 1), (True, False), region, final=True)
         tasks.append(staging.fold(fold, [0], MOST_RANKS))
     sources = [*(task.source for task in tasks), gate.VOTE, gate.TALLY, gate.SEAL, gate.CHECK]
+    sources.append(staging.source("sum_entries<bfloat16>", "padded_experts.cuh"))
     assert [compile_for_gpu(source, arch).spilled_bytes for source in sources] == [0] * len(sources)

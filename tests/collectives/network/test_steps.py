@@ -9,7 +9,12 @@ import pytest
 from allsum.collectives.ops.steps import Steps
 from tests.collectives import test_experts as experts
 from tests.collectives import test_linear as linear
-from tests.collectives.test_experts import test_an_id_out_of_range_on_a_gpu_names_its_rank
+from tests.collectives.test_experts import (
+    test_a_graph_follows_new_routing,
+    test_a_graph_takes_scales_weights_and_a_placement,
+    test_an_id_out_of_range_in_a_replay_names_its_rank,
+    test_an_id_out_of_range_on_a_gpu_names_its_rank,
+)
 from tests.collectives.test_linear import (
     test_an_interrupt_between_the_steps_fails_the_call_on_every_rank,
     test_any_split_has_the_bits_of_one_rank,

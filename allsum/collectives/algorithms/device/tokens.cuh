@@ -68,6 +68,15 @@ struct Matrix {
   }
 };
 
+DEVICE int64 id_in(const Matrix& ids, uint32 token, uint32 column) {
+  if (ids.item_bits == 3) return bit_cast<int64>(ids.element<Payload>(token, column));
+  return bit_cast<int32>(ids.element<Word>(token, column));
+}
+
+DEVICE float weight_in(const Matrix& weights, uint32 token, uint32 column) {
+  return weights.data ? bit_cast<float>(weights.element<Word>(token, column)) : 1;
+}
+
 // A run of a row, in the registers of a warp.
 template <uint32 Depth> struct Piece {
   static constexpr uint32 kBytes = Depth * kLanes * sizeof(Vector);
