@@ -128,7 +128,7 @@ __global__ __launch_bounds__(O::kRows * 2 + kGroupThreads, 1) void multiply_mapp
   auto load = [&] {
     if (warp() == 0) load_tiles<O>(given);
   };
-  specialise<kGroups, 24>(load, [&] { multiply_tiles<O>(given.product); });
+  specialise<kGroups, O::kGrouped ? 40 : 24>(load, [&] { multiply_tiles<O>(given.product); });
 }
 
 }  // namespace allsum::segmented
