@@ -100,5 +100,6 @@ def test_128k_tokens_need_only_linear_memory():
     from allsum.bench.attention.costs import gpu_memory
 
     extra = {(row["pass"], row["length"]): row["allsum"] * 1e6 for row in gpu_memory(torch)}
-    assert extra["forward", 1 << 17] == pytest.approx(8 * 4 << 17)  # lse
+    lse, tickets = 8 * 4 << 17, 512  # Hopper's counter takes the allocator's least block
+    assert extra["forward", 1 << 17] == pytest.approx(lse + tickets * (torch.cuda.get_device_capability() == (9, 0)))
     assert extra["backward", 1 << 17] == pytest.approx(2 * extra["backward", 1 << 16], rel=0.01)
