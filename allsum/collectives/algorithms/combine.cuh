@@ -79,7 +79,6 @@ template <class T, class Group, class Call> class Combiner {
     });
   }
 
-  // A sum starts at 0, and each product is rounded to float32 before it is added.
   DEVICE void sum(uint32 step) {
     constexpr uint32 kDepth = kOnGpu ? 1 : 64, kCount = kDepth * sizeof(Vector) / sizeof(T);
     using Summed = Piece<kDepth>;
@@ -87,8 +86,7 @@ template <class T, class Group, class Call> class Combiner {
     const Tokens window = call_.cut.window(tables_.shares[group_.rank()], step);
     const char* pool = group_.last_pool(group_.rank());
     for_each_piece<Summed>(window.count, strip(step), [&](uint32 token, Summed& result) {
-      const uint32 count = kOnGpu ? kCount : result.window.bytes / sizeof(T);
-      float sums[kCount] = {};
+      WeightedSum<T, kCount> total{kOnGpu ? kCount : uint32(result.window.bytes / sizeof(T))};
       ROLLED for (uint32 first = token * k, end = first + k; first < end; first += kLoadsInFlight) {
         auto own = [&](uint32 i) { return first + i < end ? tables_.own[step % 2][first + i] : OwnEntry{kNoExpert}; };
         Elements<T, kCount> terms[kLoadsInFlight];
@@ -100,13 +98,10 @@ template <class T, class Group, class Call> class Combiner {
         }
         UNROLL for (uint32 i = 0; i < kLoadsInFlight; ++i) {
           const OwnEntry entry = own(i);
-          if (entry.row == kNoExpert) continue;
-          EACH_ELEMENT for (uint32 e = 0; e < count; ++e) sums[e] += product(entry.weight, widen(terms[i].at[e]));
+          if (entry.row != kNoExpert) total.add(entry.weight, terms[i]);
         }
       }
-      Elements<T, kCount> rounded;
-      EACH_ELEMENT for (uint32 e = 0; e < count; ++e) rounded.at[e] = narrow<T>(sums[e]);
-      result.vectors = bit_cast<decltype(result.vectors)>(rounded);
+      result.vectors = bit_cast<decltype(result.vectors)>(total.rounded());
       result.store(call_.output, window.first + token);
     });
   }

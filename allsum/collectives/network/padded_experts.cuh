@@ -89,21 +89,17 @@ struct SumCall {
   uint32 tokens, k, entries_of_rank, rank;
 };
 
-// In the order of combine.cuh.
 template <class T> KERNEL void sum_entries(PARAMETERS SumCall call) {
-  using Values = Elements<T, sizeof(Vector) / sizeof(T)>;
+  constexpr uint32 kCount = sizeof(Vector) / sizeof(T);
   for_own_pieces<Piece<1>>(call.tokens, call.output, [&](uint32 token, Piece<1>& piece) {
-    float sums[sizeof(Vector) / sizeof(T)] = {};
+    WeightedSum<T, kCount> total;
     for (uint32 column = 0, entry = token * call.k; column < call.k; ++column, ++entry) {
       const int32 row = call.table[call.rank * call.entries_of_rank + entry];
       if (row == kNoExpert) continue;
       piece.load(call.arrived, (row >= 0 ? call.rank : kElsewhere - row) * call.entries_of_rank + entry);
-      const Values terms = bit_cast<Values>(piece.vectors);
-      UNROLL for (uint32 e = 0; e < sizeof sums / sizeof(float); ++e) sums[e] += product(weight_in(call.weights, token, column), widen(terms.at[e]));
+      total.add(weight_in(call.weights, token, column), bit_cast<Elements<T, kCount>>(piece.vectors));
     }
-    Values rounded;
-    UNROLL for (uint32 e = 0; e < sizeof sums / sizeof(float); ++e) rounded.at[e] = narrow<T>(sums[e]);
-    piece.vectors = bit_cast<decltype(piece.vectors)>(rounded);
+    piece.vectors = bit_cast<decltype(piece.vectors)>(total.rounded());
     piece.store(call.output, token);
   });
 }

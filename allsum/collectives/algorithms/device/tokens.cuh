@@ -77,6 +77,21 @@ DEVICE float weight_in(const Matrix& weights, uint32 token, uint32 column) {
   return weights.data ? bit_cast<float>(weights.element<Word>(token, column)) : 1;
 }
 
+// Of a token's entries, in their order. It starts at 0, and each product is rounded to float32 before it is added.
+template <class T, uint32 Most> struct WeightedSum {
+  uint32 count = Most;
+  float at[Most] = {};
+
+  DEVICE void add(float weight, const Elements<T, Most>& terms) {
+    EACH_ELEMENT for (uint32 e = 0; e < count; ++e) at[e] += product(weight, widen(terms.at[e]));
+  }
+  DEVICE Elements<T, Most> rounded() const {
+    Elements<T, Most> result;
+    EACH_ELEMENT for (uint32 e = 0; e < count; ++e) result.at[e] = narrow<T>(at[e]);
+    return result;
+  }
+};
+
 // A run of a row, in the registers of a warp.
 template <uint32 Depth> struct Piece {
   static constexpr uint32 kBytes = Depth * kLanes * sizeof(Vector);
