@@ -15,6 +15,7 @@ from allsum.bench.decode import FIELDS, MODELS
 from allsum.bench.invariance import RandomWeights
 from allsum.cli import main
 from allsum.models import Cache, Checkpoint, Llama, generate, generate_batch, generation, score
+from tests.collectives.network.worlds import NCCL_ON_LOOPBACK, on_machines, require_nccl_for_a_shared_gpu
 from tests.models.helpers import edit_json, greedy_tokens, save_llama
 from tests.models.test_llama import TOKENS, logits_on_ranks, on_one_rank, peer_logits
 
@@ -191,6 +192,21 @@ def test_a_mixture_on_a_gpu(tmp_path, model_type):
     np.testing.assert_allclose(first, peer_logits(peer), atol=1e-4)
     np.testing.assert_array_equal(others, [first] * 2)
     on_ranks(tmp_path, 2, lambda model: sampled_every_way(model, PROMPTS, 4), "bfloat16", "cuda")
+
+
+@pytest.mark.gpus(1)
+def test_a_mixture_that_decodes_in_a_graph_through_nccl_has_the_bits_of_one_rank(tmp_path, monkeypatch):
+    require_nccl_for_a_shared_gpu()
+    for name, value in NCCL_ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    save_llama(tmp_path, "qwen3_moe", **MIXTURES["qwen3_moe"])
+
+    def sample(parent):
+        with on_machines(parent, "ab", timeout=120) as comm:
+            return sampled_every_way(Llama(comm, Checkpoint(tmp_path), "bfloat16"), PROMPTS, 4)
+
+    alone = on_ranks(tmp_path, 1, lambda model: sampled_every_way(model, PROMPTS, 4), "bfloat16", "cuda")
+    assert allsum.spawn(sample, 2, device="cuda") == [alone] * 2
 
 
 def test_the_command_completes_several_prompts(tiny, capsys):
