@@ -73,7 +73,6 @@ struct DefaultOptions {
   static constexpr bool kPlainScores = false;  // a score is a positive multiple of the product, and nothing more
   static constexpr bool kPacked = false, kCached = false;  // lengths come from offsets; those of keys, from a cache
   static constexpr bool kCacheStarts = false;
-  static constexpr bool kKeysReadOnce = false;
   static constexpr bool kSplit = false;      // blocks share a tile's keys, and write parts for splits.cuh to merge
   static constexpr bool kInvariant = false;  // keys are summed in the runs of runs.cuh
   static constexpr Takes kTakes = Takes::all;

@@ -24,13 +24,14 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   const float scale = score_scale<O>(call, sequence.batch, key_head);
   OnlineSoftmax<O, kRows> softmax(scale, !O::kSplit && gives_nan<O>(call, sequence));
   Accumulator<kRows, O::kValueColumns> output = {};
-  EarlierRuns<O, kRows> earlier;
-  int run = 0;
+  typename Runs<O, kRows>::Overflow overflow;
+  Runs<O, kRows> runs(overflow);
 
   auto load = [&](int tile, int stage) { stages.load(stage, call, sequence, key_head, tile * O::kKeys); };
   auto attend = [&](int tile, int stage) {
     if (O::kInvariant && tile > work.tiles.begin && run_end<O>(tile - 1) == tile) {
-      earlier.end_run(softmax, output, call, work, rows.from(own_row), run++, false);
+      runs.take_weights(softmax);
+      runs.keep(output, call, work, rows.from(own_row));
       softmax = {scale}, output = {};
     }
     const ScoreBlock<O, kRows, O::kKeys> block{call, sequence, rows.from(own_row), tile * O::kKeys};
@@ -53,7 +54,8 @@ template <class O> __global__ __launch_bounds__(32 * O::kWarps, O::kResident) vo
   // Finding the work again is cheaper than keeping it in registers throughout.
   const ForwardWork done = find_forward_work<O>(call, afresh(blockIdx.x));
   const QueryRows<O> own{done.head * O::kHeadsPerTile, done.first + int(afresh(threadIdx.x) / 32) * kRows};
-  if (earlier.end_run(softmax, output, call, done, own, run, true)) store_output(output, call, done.sequence, own);
+  runs.finish(softmax, output, call, done, own);
+  if constexpr (!O::kSplit) store_output(output, call, done.sequence, own);
 }
 
 // Writes new keys and values into the caches, a warp for each row. Where it cannot, `forward` gives NaN.

@@ -50,8 +50,7 @@ class Forward:
         self.options = launches.shape_options() | launches.score_options() | cache
         self.options |= launches.formats(Q="q", Output="output") | {"kQueries": tile_queries, "kKeys": tile_keys}
         self.options |= {"kSinks": problem.has_sinks, "kInvariant": problem.invariant, "kSplit": bool(self._parts)}
-        self.options |= {"kHeadsPerTile": self._heads_per_tile, "kKeysReadOnce": shares_tiles}
-        self.options["kTakes"] = f"Takes::{launches.takes}"
+        self.options |= {"kHeadsPerTile": self._heads_per_tile, "kTakes": f"Takes::{launches.takes}"}
         self.schedule = launches.schedule(
             launches.tile_count(invocation.queries * self._heads_per_tile, tile_queries),
             problem.nhead_q // self._heads_per_tile,

@@ -87,8 +87,8 @@ template <class O> struct KeyValueStages {
     constexpr bool kPaged = O::kPageSize > 0;
     auto key_rows = [&](int row) { return rows_in(call.k, call.k_scale, row); };
     auto value_rows = [&](int row) { return rows_in(call.v, call.v_scale, row); };
-    load_tile<typename O::K, O::kWarps, kPaged, O::kKeysReadOnce>(keys(stage), key_rows);
-    load_tile<typename O::V, O::kWarps, kPaged, O::kKeysReadOnce>(values(stage), value_rows);
+    load_tile<typename O::K, O::kWarps, kPaged>(keys(stage), key_rows);
+    load_tile<typename O::V, O::kWarps, kPaged>(values(stage), value_rows);
   }
 };
 

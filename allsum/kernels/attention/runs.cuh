@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/attention/scores.cuh"
+#include "kernels/tiles/stash.cuh"
 
 namespace allsum::attention {
 
@@ -92,53 +93,75 @@ template <class O> DEVICE RowWeight<O>& weight_in(Row part) {
   return *reinterpret_cast<RowWeight<O>*>(part.data + O::kValueColumns * sizeof(float));
 }
 
-// What a warp keeps of the runs that its work has ended.
-template <class O, int Rows, class Room = Stash<Rows, O::kValueColumns>> class EarlierRuns {
+// What a warp keeps of the runs that its work has ended. The last one ends with `finish`, and each other with
+// `take_weights` and then `keep`. A split keeps nothing, and writes a part for each run.
+template <class O, int Rows, class Room = Stash<Rows, O::kValueColumns>> class Runs {
   using Sums = Accumulator<Rows, O::kValueColumns>;
+  static constexpr bool kCombines = O::kInvariant && !O::kSplit;
 
  public:
-  Room stash;
+  using Overflow = typename Room::Overflow;
 
-  // Takes the work's next run. It returns true once `sums` has become the output, which a split never does.
-  DEVICE bool end_run(const OnlineSoftmax<O, Rows>& softmax, Sums& sums, const Call& call, const ForwardWork& work,
-                      QueryRows<O> rows, int run, bool is_last) {
-    RowWeight<O> weights[Sums::kOwnRows];
-    UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) weights[r] = {softmax.base[r], sum_over<4>(softmax.total[r])};
+  DEVICE Runs(Overflow& overflow, uint32 shared = 0) : stash_(overflow, shared) {}
 
+  // This needs no sums, so it can run while the tensor cores still add to them.
+  DEVICE void take_weights(const OnlineSoftmax<O, Rows>& softmax) {
+    UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
+      const RowWeight<O> latest{softmax.base[r], sum_over<4>(softmax.total[r])};
+      if constexpr (kCombines) {
+        if (ended_ == 0) weights_[r] = {-infinity(), 0};
+        blends_[r] = weights_[r].absorb(latest);
+      } else {
+        weights_[r] = latest;
+      }
+    }
+  }
+
+  DEVICE void keep(Sums& sums, const Call& call, const ForwardWork& work, QueryRows<O> rows) {
     if constexpr (O::kSplit) {
-      auto part = [&](int row) { return rows.in(call.parts, work.sequence, row, work.first_part + run); };
-      store_rows<Format<float, O::kValueColumns, true>>(sums, part);
-      UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
-        if (const Row own = part(row_of(r)); own.present && lane() % 4 == 0) weight_in<O>(own) = weights[r];
-      }
-      return false;
+      write_part(sums, call, work, rows);
     } else {
-      if (O::kInvariant && run > 0) take_in(weights, sums);
-      if (O::kInvariant && !is_last) {
-        UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) weights_[r] = weights[r];
-        stash.put(sums);
-        return false;
-      }
+      take_in(sums);
+      stash_.put(sums);
+    }
+    ++ended_;
+  }
+
+  // Unless this is a split, `sums` becomes the output.
+  DEVICE void finish(const OnlineSoftmax<O, Rows>& softmax, Sums& sums, const Call& call, const ForwardWork& work,
+                     QueryRows<O> rows) {
+    take_weights(softmax);
+    if constexpr (O::kSplit) {
+      write_part(sums, call, work, rows);
+    } else {
+      take_in(sums);
       UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
-        const float factor = weights[r].finish(call, work.sequence, rows, row_of(r), lane() % 4 == 0);
+        const float factor = weights_[r].finish(call, work.sequence, rows, row_of(r), lane() % 4 == 0);
         UNROLL for (float& sum : sums.at[r]) sum *= factor;
       }
-      return true;
     }
   }
+
+  DEVICE void start_work() { ended_ = 0; }
 
  private:
-  DEVICE void take_in(RowWeight<O>* weights, Sums& sums) const {
-    Blend blends[Sums::kOwnRows];
-    UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
-      const RowWeight<O> latest = weights[r];
-      weights[r] = weights_[r];
-      blends[r] = weights[r].absorb(latest);
-    }
-    stash.combine_into(sums, [&](float earlier, float later, int r) { return blends[r](earlier, later); });
+  DEVICE void take_in(Sums& sums) const {
+    if (!kCombines || ended_ == 0) return;
+    stash_.combine_into(sums, [&](float earlier, float later, int r) { return blends_[r](earlier, later); });
   }
 
-  RowWeight<O> weights_[Sums::kOwnRows];
+  DEVICE void write_part(const Sums& sums, const Call& call, const ForwardWork& work, QueryRows<O> rows) const {
+    auto part = [&](int row) { return rows.in(call.parts, work.sequence, row, work.first_part + ended_); };
+    store_rows<Format<float, O::kValueColumns, true>>(sums, part);
+    UNROLL for (int r = 0; r < Sums::kOwnRows; ++r) {
+      if (const Row own = part(row_of(r)); own.present && lane() % 4 == 0) weight_in<O>(own) = weights_[r];
+    }
+  }
+
+  Room stash_;
+  RowWeight<O> weights_[Sums::kOwnRows] = {};
+  Blend blends_[Sums::kOwnRows];
+  int ended_ = 0;
 };
 
 template <class O, int Rows, int Columns>

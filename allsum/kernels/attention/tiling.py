@@ -115,7 +115,7 @@ def rows_per_key_head(problem: Problem) -> int:
 def invariant_tiles(problem: Problem) -> Tiles:
     """A row's bits follow the tile of keys. So it depends on no length, and on sm_90 it is the Hopper kernels'."""
     keys = _default(_FORWARD, problem).keys
-    if capability(problem.arch) == 90 and element_bytes(problem) == 2 and max(problem.hdim_q, problem.hdim_v) <= 128:
+    if capability(problem.arch) == 90 and element_bytes(problem) == 2 and max(problem.hdim_q, problem.hdim_v) <= 64:
         keys = 128
     return _shrink(problem, Tiles(64, keys, 4), forward_shared_bytes)
 

@@ -20,7 +20,7 @@ DEVICE int warp() { return uniform(threadIdx.x / 32); }
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 DEVICE uint32 lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
 template <class T> DEVICE T exchange(T value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
-DEVICE int from_lane(int value, int source) { return __shfl_sync(~0u, value, source); }
+template <class T> DEVICE T from_lane(T value, int source) { return __shfl_sync(~0u, value, source); }
 DEVICE int max_of_lanes(int value) { return __reduce_max_sync(~0u, value); }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool sync_block_any(bool condition) { return __syncthreads_or(condition); }
@@ -95,22 +95,25 @@ template <int Count> DEVICE void store_shared(uint32 address, Words<Count> words
   }
 }
 
-// The cache policy of what is read only once: it is the first to leave L2.
-DEVICE uint64 evict_first() {
-  uint64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
+// The address is from `__cvta_generic_to_local`.
+DEVICE Words<4> load_local_vector(uint32 address) {
+  Words<4> v;
+  asm volatile("ld.local.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
+               : "r"(address));
+  return v;
+}
+
+DEVICE void store_local(uint32 address, Words<4> words) {
+  const uint32* w = words.at;
+  asm volatile("st.local.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 // Copies 16 bytes to shared memory in the background. Unless `present`, it writes zeros and reads nothing.
-template <bool Once> DEVICE void copy_async(uint32 address, const void* source, bool present) {
+// It takes no cache policy: with one, ptxas of CUDA 13.0 can emit an illegal instruction.
+DEVICE void copy_async(uint32 address, const void* source, bool present) {
   const uint32 bytes = present ? 16 : 0;
-  if constexpr (Once) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
-                 "l"(source), "r"(bytes), "l"(evict_first()));
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes));
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes));
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int Pending> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending)); }

@@ -72,7 +72,7 @@ template <class T, class F> DEVICE Words<4> load_chunk(Row row, int column) {
 }
 
 // The whole block fills `tile` from `rows(row)`, in the background where the rows can be copied as they are.
-template <class F, int Warps, bool Scattered = false, bool Once = false, class Tile, class Rows>
+template <class F, int Warps, bool Scattered = false, class Tile, class Rows>
 DEVICE void load_tile(Tile tile, Rows rows) {
   using T = typename Tile::Element;
   constexpr int kChunk = 16 / sizeof(T), kChunks = Tile::kColumns / kChunk;
@@ -94,7 +94,7 @@ DEVICE void load_tile(Tile tile, Rows rows) {
       if (chunk + kLanesPerRow > kChunks && column >= Tile::kColumns) break;
       if constexpr (F::kAligned && is_same<T, typename F::Element>) {
         bool present = source.has(column) && (F::kWidth == Tile::kColumns || column < F::kWidth);
-        copy_async<Once>(address, own_data + 16 * chunk, present);
+        copy_async(address, own_data + 16 * chunk, present);
       } else {
         store_shared(address, load_chunk<T, F>(source, column));
       }

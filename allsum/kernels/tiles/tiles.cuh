@@ -33,59 +33,6 @@ template <int Rows, int Columns> struct Accumulator {
   }
 };
 
-// An accumulator in the thread's local memory, for a kernel that needs it seldom and has no registers to spare.
-template <int Rows, int Columns> struct Stash {
-  static constexpr int kOwnColumns = Columns / 4;
-  Words<4> vectors[Rows / 8 * kOwnColumns / 4];
-
-  // The compiler would move an array with constant indices to registers. It does not know that this one is 0.
-  static DEVICE int index(int r, int c) { return gridDim.z - 1 + (r * kOwnColumns + c) / 4; }
-
-  DEVICE void put(const Accumulator<Rows, Columns>& values) {
-    UNROLL for (int r = 0; r < Rows / 8; ++r) {
-      UNROLL for (int c = 0; c < kOwnColumns; c += 4) {
-        UNROLL for (int i = 0; i < 4; ++i) vectors[index(r, c)].at[i] = bit_cast<uint32>(values.at[r][c + i]);
-      }
-    }
-  }
-
-  // Each of `values` becomes `combine(what was put there, that value, its r)`.
-  template <class Combine> DEVICE void combine_into(Accumulator<Rows, Columns>& values, Combine combine) const {
-    values.each([&](float& value, int r, int c) {
-      value = combine(bit_cast<float>(vectors[index(r, c)].at[c % 4]), value, r);
-    });
-  }
-};
-
-// The same in a warp's own shared memory, which is several times faster.
-template <int Rows, int Columns> struct SharedStash {
-  static constexpr int kBytes = Rows * Columns * sizeof(float);
-  uint32 address;
-
-  DEVICE void put(const Accumulator<Rows, Columns>& values) const {
-    each_vector([&](uint32 own, int r, int c) {
-      Words<4> vector;
-      UNROLL for (int i = 0; i < 4; ++i) vector.at[i] = bit_cast<uint32>(values.at[r][c + i]);
-      store_shared(own, vector);
-    });
-  }
-
-  template <class Combine> DEVICE void combine_into(Accumulator<Rows, Columns>& values, Combine combine) const {
-    each_vector([&](uint32 own, int r, int c) {
-      const Words<4> vector = load_shared_vector(own);
-      UNROLL for (int i = 0; i < 4; ++i) values.at[r][c + i] = combine(bit_cast<float>(vector.at[i]), values.at[r][c + i], r);
-    });
-  }
-
- private:
-  template <class Visit> DEVICE void each_vector(Visit visit) const {
-    const uint32 first = afresh(address + 16 * lane());
-    UNROLL for (int r = 0; r < Rows / 8; ++r) {
-      UNROLL for (int c = 0; c < Columns / 4; c += 4) visit(first + 128 * (r * Columns / 4 + c), r, c);
-    }
-  }
-};
-
 // Where this lane's `at[r][c]` lies in the tile.
 DEVICE int row_of(int r) { return 8 * r + lane() / 4; }
 DEVICE int column_of(int c) { return 8 * (c / 2) + c % 2 + 2 * (lane() % 4); }

@@ -89,10 +89,10 @@ def test_invariant_kernels_keep_their_products_in_the_background(queries, cache_
         assert not re.search("warning|C75[0-9][0-9]", compile_for_gpu(step.source, step.arch or "sm_90").log)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(("arch", "page_size"), [*((arch, 16) for arch in ARCHITECTURES), ("sm_90", 17)])
 @pytest.mark.parametrize("tokens", [4, 4096])
-def test_packed_queries_over_pages_keep_everything_in_registers(arch, tokens):
-    q, cache = np.empty((tokens, 16, 128), "float16"), np.empty((8, 4, 16, 128), "float16")
+def test_packed_queries_over_pages_keep_everything_in_registers(arch, page_size, tokens):
+    q, cache = np.empty((tokens, 16, 128), "float16"), np.empty((8, 4, page_size, 128), "float16")
     shapes = {"cu_seqlens_q": 5, "cache_lengths": 4, "block_table": (4, 2)}
     options = {name: np.empty(shape, np.int32) for name, shape in shapes.items()} | {"output": q}
     for step in plan_on_gpu(describe_arguments(q, cache, cache, None, arch, options)).steps:

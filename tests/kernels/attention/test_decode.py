@@ -75,6 +75,33 @@ def test_paged_caches_of_any_page_size(device, dtype, dim, page_size, heads, que
     assert_decoded(*results, q, k, v, LENGTHS, **options)
 
 
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("queries", [1, 300])
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "dims", "page_size", "options"),
+    [
+        ("bfloat16", "bfloat16", (128, 128), 17, {}),
+        ("bfloat16", "bfloat16", (128, 128), 1, {"num_splits": 3}),
+        ("float16", "float16", (40, 72), 100, {"window": (700, 0)}),
+        ("float16", "float16", (64, 64), 16, {"cache_starts": np.int32([0, 1, 150, 32] * 6)}),
+        ("bfloat16", "bfloat16", (256, 256), 20, {}),
+        ("bfloat16", "float8_e5m2", (80, 128), 18, {}),
+        ("float8_e4m3fn", "float8_e4m3fn", (128, 128), 19, {"float8_products": True}),
+    ],
+)
+def test_pages_that_fit_no_tile_give_the_bits_of_a_contiguous_cache(
+    dtype, cache_dtype, dims, page_size, options, queries
+):
+    """On Hopper, warps gather these where the copy engine loads those. Each block has several works of many tiles."""
+    lengths = np.int32([0, 1, 1500, 1111] * 6)
+    q, (_, k, v, _) = normal(0, 24, 16, queries, dims[0], dtype=dtype), inputs(cache_dtype, 24, 8, 8, 1, 1500, *dims)
+    *caches, table = paged(k, v, lengths, page_size)
+    options = {"causal": True, "return_lse": True, "num_splits": 1} | options
+    results = on("cuda", flash_attention_decode, q, *caches, lengths, block_table=table, **options)
+    for result, expected in zip(results, on("cuda", flash_attention_decode, q, k, v, lengths, **options), strict=True):
+        assert_same_bits(result, expected)
+
+
 def test_a_float8_cache(device):
     q, k, v, _ = inputs("float8_e4m3fn", 4, 8, 2, 1, ROOM, 128)
     results = on(device, flash_attention_decode, q, k, v, LENGTHS, descale=(1, 0.5, 2), return_lse=True)
@@ -108,12 +135,12 @@ def test_every_float8_value_comes_through(device, cache_dtype):
 
 
 @pytest.mark.gpus(1)
-@pytest.mark.parametrize("invariant", [False, True])
-def test_a_step_of_many_prompts_and_single_tokens(invariant):
+@pytest.mark.parametrize(("invariant", "page_size"), [(False, 16), (True, 16), (False, 21)])
+def test_a_step_of_many_prompts_and_single_tokens(invariant, page_size):
     """With more works than multiprocessors, which then take tickets."""
     counts, lengths = [1, 300, 1, 0, 16, 17, 2, 700] * 6, np.int32([2100, 300, 1, 50, 900, 1100, 640, 2100] * 6)
     _, k, v, _ = inputs("bfloat16", len(counts), 8, 8, 1, 2100, 64)
-    *caches, table = paged(k, v, lengths, 16)
+    *caches, table = paged(k, v, lengths, page_size)
     offsets = np.cumsum([0, *counts], dtype=np.int32)
     q = normal(5, offsets[-1] + 3, 32, 64, dtype="bfloat16")
     options = {"block_table": table, "cache_lengths": lengths, "causal": True, "invariant": invariant}
@@ -159,6 +186,7 @@ def test_new_keys_are_stored_and_attended_to(device, page_size):
 STARTS = np.array([0, 1, 150, 32])
 
 
+@every_family
 @pytest.mark.parametrize(
     ("dtype", "page_size", "queries", "options"),
     [

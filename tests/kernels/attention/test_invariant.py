@@ -12,6 +12,7 @@ from tests.kernels.attention.helpers import (
     assert_forward,
     assert_same_bits,
     check_both_passes,
+    every_gpu_family,
     inputs,
     normal,
     on,
@@ -64,7 +65,7 @@ class Sequence:
         return output[None, before:-1].swapaxes(1, 2), lse[None, :, before:-1]
 
     def packed_on_pages(self, first, end):
-        k, v, table = paged(self.k, self.v, [end], self.choose.choice([1, 16, 48]))
+        k, v, table = paged(self.k, self.v, [end], self.choose.choice([1, 16, 17, 48]))
         q, offsets = self.q[0, :, first:end].swapaxes(0, 1), np.int32([0, end - first])
         output, lse = self.run(
             flash_attention_varlen, q, k, v, offsets, None, block_table=table, cache_lengths=np.int32([end])
@@ -129,6 +130,43 @@ def test_the_bits_are_the_same_every_way_on_a_gpu(dtype, length, dim, options):
     whole = sequence.chunk(0, length)
     assert_forward(*(each[:, :, -70:] for each in (*whole, sequence.q)), sequence.k, sequence.v, **sequence.options)
     assert_the_same_every_way(sequence, whole)
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("page_size", [16, 17])
+def test_many_heads_on_a_gpu_have_the_bits_of_one(page_size):
+    """On Hopper, only a call with many works has a third group of warps."""
+    q, k, v, _ = inputs("bfloat16", 1, 48, 2, 2300, 2300, 128)
+    q[:, :, ::3] *= 6
+    *caches, table = paged(k, v, [2300], page_size)
+    options = {"causal": True, "return_lse": True}
+
+    def every_way(**more):
+        yield on("cuda", flash_attention, q, k, v, **options, **more)
+        yield on("cuda", flash_attention_decode, q, *caches, np.int32([2300]), block_table=table, **options, **more)
+        packed, offsets = q[0].swapaxes(0, 1), np.int32([0, 2300])
+        cache = {"block_table": table, "cache_lengths": offsets[1:]}
+        output, lse = on("cuda", flash_attention_varlen, packed, *caches, offsets, None, **cache, **options, **more)
+        yield output[None].swapaxes(1, 2), lse[None]
+
+    one = q[:, -1:], k[:, -1:], v[:, -1:]
+    expected = on("cuda", flash_attention, *one, invariant=True, **options)
+    for results in every_way(invariant=True):
+        for result, right in zip(results, expected, strict=True):
+            assert_same_bits(result[:, -1:], right)
+    for output, lse in every_way():
+        assert_forward(output[:, -1:], lse[:, -1:], *one, causal=True)
+
+
+@every_gpu_family
+def test_a_float8_cache_has_the_bits_of_its_widened_values_in_prefill_and_decode(device):
+    q, (_, k, v, _) = normal(0, 1, 4, 200, 128, dtype="bfloat16"), inputs("float8_e4m3fn", 1, 4, 1, 1, 2300, 128)
+    options = {"causal": True, "invariant": True}
+    expected = on(device, flash_attention, q, k.astype("bfloat16"), v.astype("bfloat16"), **options)
+    for queries, splits in itertools.product((200, 1), (1, 3)):
+        arrays = q[:, :, -queries:], k, v, np.int32([2300])
+        output = on(device, flash_attention_decode, *arrays, num_splits=splits, **options)
+        assert_same_bits(output, expected[:, :, -queries:])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

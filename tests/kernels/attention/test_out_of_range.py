@@ -87,7 +87,8 @@ def decode(q, fresh, caches, **options):
 @pytest.mark.parametrize(
     ("table_dtype", "has_starts"), [(None, True), (np.int32, True), (np.int64, True), (np.int64, False)]
 )
-def test_a_cache_that_cannot_serve_a_sequence_gives_it_nan(table_dtype, has_starts, queries, num_splits):
+@every_gpu_family
+def test_a_cache_that_cannot_serve_a_sequence_gives_it_nan(device, table_dtype, has_starts, queries, num_splits):
     """Sequence 1 is at fault. Its three new keys lie on two pages."""
     q, k, v, _ = inputs("bfloat16", 3, 8, 2, queries, ROOM, 64)
     fresh, lengths = normal(9, 3, 2, 3, 64, dtype="bfloat16"), np.array([100, 207, ROOM - 3])

@@ -127,6 +127,11 @@ def test_an_invalid_problem_can_be_built_and_explained(fields):
             "runs hopper_forward for long sequences",
             "not portable_forward: it could, but is slower here",
         ),
+        (
+            {"arch": "sm_90", "family": "fwd_splitkv", "use_paged_kv": True, "page_size": 17, "has_cache_starts": True},
+            "runs hopper_forward",
+            "not portable_forward: it could, but is slower here",
+        ),
         ({"arch": "cpu"}, "runs numpy", "not portable_forward: it needs sm_80 or later, and arch is cpu"),
         ({"arch": "sm_75"}, "no kernel runs it", "not numpy: it needs host arrays, and arch is sm_75"),
         ({"arch": "gfx942"}, "no kernel runs it", "not decode: it needs sm_80 or later, and arch is gfx942"),

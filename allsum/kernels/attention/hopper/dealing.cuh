@@ -3,8 +3,8 @@
 // spare ones take their place, so an urgent kernel that came just too late need not wait for all of this one.
 #pragma once
 
-#include "kernels/attention/hopper/corners.cuh"
 #include "kernels/attention/runs.cuh"
+#include "kernels/tiles/hopper/pipeline.cuh"
 
 namespace allsum::attention::hopper {
 

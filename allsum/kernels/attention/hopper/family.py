@@ -16,7 +16,6 @@ from allsum.kernels.tiles.program import Piece, Placed, Step, options_of, tensor
 from allsum.runtime.dtypes import FLOAT16, INT32
 
 _WARP_ROWS = 16
-_SWIZZLE_ROWS = 8
 _PACKED_KEY_HEADS = 16  # that are worked on together: more spread the work better, and fewer share more reads
 _NARROWEST = 33  # below this, most of each 64-column panel would be padding
 _FEWEST_TICKET_KEYS = 512  # of a decode's works. Shorter ones are too alike to repay the kernel that clears tickets
@@ -31,8 +30,6 @@ def obstacle(problem: Problem) -> str | None:
         f"it needs sm_90, and arch is {problem.arch}": capability(problem.arch) == 90,
         "it does not take fp32": problem.data_type != "fp32",
         f"it takes head dimensions from {_NARROWEST} up": min(problem.hdim_q, problem.hdim_v) >= _NARROWEST,
-        f"it takes pages of a multiple of {_SWIZZLE_ROWS} keys": problem.page_size % _SWIZZLE_ROWS == 0,
-        "it takes no cache_starts in pages": not (problem.has_cache_starts and problem.use_paged_kv),
         "it takes no int8 keys": portable.has_float8(problem) or not problem.quant_scale,
         "it takes no bias, ALiBi or dropout": problem.bias_type == "none" and not problem.has_dropout,
         "it needs aligned rows and positive strides": problem.aligned and problem.positive_strides,
@@ -60,7 +57,7 @@ def add_forward(launches: Launches) -> None:
     if tiling.widens(problem) and problem.data_type == "fp8" and problem.family == "fwd" and is_long:
         launches.arrays |= {name: _widened(launches, given[name]) for name in "qkv"}
         launches.problem = dataclasses.replace(problem, data_type="fp16")
-    tiles = tiling.forward_tiles(launches.problem)
+    tiles = tiling.forward_tiles(launches.problem, launches.invocation.multiprocessors)
     forward = Forward(launches, tiles.queries, tiles.keys, shares_tiles=False)
     if problem.float8_products:
         forward.options |= {"T": given["q"].operand.dtype, "kKeyColumns": tiling.forward_columns(problem)[0]}
@@ -113,13 +110,8 @@ def _add_kernel(
     else:
         schedule = schedule._replace(yielding=0)
 
-    box_keys = tiling.box_keys(problem, tiles)
-    (k, k_strides), (v, v_strides) = (
-        maps.cache_map(arrays[name], box_keys)
-        if problem.family == "fwd_splitkv"
-        else (maps.row_map(arrays[name], box_keys), maps.NO_STRIDES)
-        for name in "kv"
-    )
+    box_keys = tiling.box_keys(problem, tiles.keys)
+    (k, k_strides), (v, v_strides) = (maps.key_map(arrays[name], box_keys, problem) for name in "kv")
     q = maps.row_map(arrays["q"], GROUP_ROWS) if tiles.groups > 1 else NO_MAP
     output = maps.row_map(arrays["output"], _WARP_ROWS) if tiles.outboxes else NO_MAP
     pieces = [q, k, v, output, k_strides, v_strides, *forward.call(schedule, **tickets)]

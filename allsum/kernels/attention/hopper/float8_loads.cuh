@@ -55,10 +55,11 @@ template <class O> DEVICE void load_and_widen(const ForwardCall& given) {
         });
       }
       each_key_tile<O>(given.call, board, work, true, [&](const KeyWalk<O>& walk) {
-        walk.load(raw_ring, memory.template raw<RawKeys>(0), Memory::kRawBytes, given.k, given.k_strides);
-        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.v, given.v_strides);
+        walk.load(raw_ring, memory.template raw<RawKeys>(0), Memory::kRawBytes, given.keys<O>());
+        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.values<O>());
       });
     });
+    raw_ring.drain();
   } else if (warp() >= 4) {
     auto key_ring = memory.key_ring(), value_ring = memory.value_ring();
     auto widen = [&](auto raw, auto tile, auto& ring) {
@@ -125,10 +126,11 @@ template <class O> DEVICE void load_and_transpose(const ForwardCall& given) {
   } else if (warp() == 1) {
     board.each([&](const ForwardWork& work) {
       each_key_tile<O>(given.call, board, work, true, [&](const KeyWalk<O>& walk) {
-        walk.load(key_ring, memory.keys(0), Memory::KeyTile::kBytes, given.k, given.k_strides);
-        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.v, given.v_strides);
+        walk.load(key_ring, memory.keys(0), Memory::KeyTile::kBytes, given.keys<O>());
+        walk.load(raw_ring, memory.template raw<RawValues>(0), Memory::kRawBytes, given.values<O>());
       });
     });
+    raw_ring.drain();
   } else {
     const Transposer<O> transpose;
     board.each([&](const ForwardWork& work) {

@@ -22,13 +22,12 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
   Work work;
   Span tiles = {};   // those that are still to be scored
   int run_stop = 0;  // the tile after this run's last
-  int run = 0;       // of the work, to which `output` belongs
   OnlineSoftmax<O, 16> softmax(call.scale);
   Accumulator<16, O::kKeys> scores;
   Fragments<T, O::kKeys> weights;
   Accumulator<16, O::kValueColumns> output = {};
-  EarlierRuns<O, 16, typename ForwardMemory<O>::Room> earlier;
-  if constexpr (O::kStashesInOutbox) earlier.stash = {outbox.tile.address};
+  typename ForwardMemory<O>::Room::Overflow overflow;
+  Runs<O, 16, typename ForwardMemory<O>::Room> runs(overflow, outbox.tile.address);
 
   auto rows_in = [&](const Work& own) { return QueryRows<O>{own.head * O::kHeadsPerTile, own.first + own_row}; };
   auto start_run = [&](float scale, bool is_broken) {
@@ -44,12 +43,21 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     query_ring.wait_until_full();
     return true;
   };
-  auto start_scores = [&] {
-    const auto keys = rows_of(memory.keys(key_ring.stage));
-    start_product<T, O::kKeyColumns, Sum::replace>(scores, rows_of(memory.queries(group)), keys);
+  // What lanes have copied reaches the tensor cores only through a fence, which must come after the wait.
+  constexpr bool kFences = kGathersKeys<O> && !ForwardMemory<O>::kWidens;
+  auto wait_for = [&](const auto&... rings) {
+    (rings.wait_until_full(), ...);
+    if constexpr (kFences) publish_shared();
+  };
+  // Sixteen descriptors of queries would stay in registers, unless their address looks new at each step.
+  auto own_queries = [&] {
+    const auto queries = memory.queries(group);
+    return O::kKeyColumns > 128 ? decltype(queries){uint32(uniform(queries.address))} : queries;
+  };
+  auto start_scores = [&](auto queries) {
+    start_product<T, O::kKeyColumns, Sum::replace>(scores, rows_of(queries), rows_of(memory.keys(key_ring.stage)));
   };
   auto start_output = [&] {
-    value_ring.wait_until_full();
     const auto values = memory.values(value_ring.stage);
     if constexpr (ForwardMemory<O>::kTransposes) start_product<T, O::kKeys, Sum::add>(output, weights, rows_of(values));
     else start_product<T, O::kKeys, Sum::add, kWidest>(output, weights, columns_of(values));
@@ -62,61 +70,84 @@ template <class O> DEVICE void attend(const Call& call, const TensorMap& output_
     block.apply(scores, softmax.exp.scale);
     return softmax.rebase(scores);
   };
+  // Only after `await_step` does ptxas pack float8 weights as it converts them.
   auto weigh = [&] {
     softmax.weigh(scores);
     weights.round(scores);
   };
-  auto step = [&] {
-    key_ring.wait_until_full();
+  auto start_step = [&] {
+    const auto queries = own_queries();
+    if constexpr (kFences) wait_for(key_ring, value_ring);
+    else wait_for(key_ring);
     turns.wait();
-    start_scores();
+    start_scores(queries);
+    if constexpr (!kFences) wait_for(value_ring);
     start_output();
     turns.pass();
+  };
+  auto await_step = [&] {
     await_products<1>(scores);
     const bool outgrown = rebase();
     await_products<0>(output);
     value_ring.release();
-    weigh();  // only after the wait does ptxas pack float8 weights as it converts them
     return outgrown;
   };
-  auto end_run = [&](const OnlineSoftmax<O, 16>& ended, bool is_last) {
-    const ForwardWork done = board.taken(is_last);
+  auto step_to_next_run = [&] {
+    start_step();
+    runs.take_weights(softmax);
+    start_run(softmax.exp.scale, false);
+    if constexpr (O::kStashInShared > 0) outbox.wait();
+    await_step();
+    runs.keep(output, call, board.taken(0), rows_in(work));
+    weigh();
+    output = {};
+  };
+  auto end_work = [&](const OnlineSoftmax<O, 16>& ended) {
+    const ForwardWork done = board.taken(1);
     const QueryRows<O> rows = rows_in(done);
-    if (O::kStashesInOutbox && !is_last) outbox.wait();
-    if (uniform(rows.first >= 0) && earlier.end_run(ended, output, call, done, rows, run, is_last)) {
+    if (uniform(rows.first >= 0)) {
+      runs.finish(ended, output, call, done, rows);
       if constexpr (O::kOutboxes) {
         const Corner corner = query_corner<O>(done.sequence, done.head, rows.first);
         outbox.template send<typename O::Output::Element>(output, output_map, corner, 0);
-      } else {
+      } else if constexpr (!O::kSplit) {
         store_output(output, call, done.sequence, rows);
       }
     }
-    if (is_last) board.release(1);
-    run = is_last ? 0 : run + 1;
+    board.release(1);
+    runs.start_work();
     output = {};
   };
 
   if (!take_work()) return;
-  key_ring.wait_until_full();
-  start_scores();
+  wait_for(key_ring);
+  start_scores(own_queries());
   await_products<0>(scores);
   rebase();
   weigh();
   while (true) {
     ROLLED while (tiles.begin < run_stop) {
-      if (step()) softmax.rescale(output);
+      start_step();
+      const bool outgrown = await_step();
+      weigh();
+      if (outgrown) softmax.rescale(output);
+    }
+    if (O::kInvariant && tiles.begin < tiles.end) {
+      step_to_next_run();
+      continue;
     }
     const auto ended = softmax;
-    const bool is_last = !O::kInvariant || tiles.begin == tiles.end;
-    if (!is_last) start_run(softmax.exp.scale, false);
-    else if (!take_work()) break;
-    step();
-    end_run(ended, is_last);
+    if (!take_work()) break;
+    start_step();
+    await_step();
+    weigh();
+    end_work(ended);
   }
+  wait_for(value_ring);
   start_output();
   await_products<0>(output);
   value_ring.release();
-  end_run(softmax, true);
+  end_work(softmax);
   if constexpr (O::kOutboxes) outbox.wait();
 }
 
@@ -124,7 +155,7 @@ template <class O>
 __global__ __launch_bounds__((O::kGroups + ForwardMemory<O>::kLoaders) * kGroupThreads, 1) void forward(
     const __grid_constant__ ForwardCall given) {
   using Memory = ForwardMemory<O>;
-  if (threadIdx.x == 32) prefetch_map(given.k), prefetch_map(given.v);
+  if (!kGathersKeys<O> && threadIdx.x == 32) prefetch_map(given.k), prefetch_map(given.v);
   Memory().create();
   if constexpr (O::kPrefetched > 0) {
     if (warp() == 0) prefetch_first_tiles<O>(given);

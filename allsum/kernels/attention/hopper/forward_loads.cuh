@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/dealing.cuh"
+#include "kernels/attention/hopper/walks.cuh"
 
 namespace allsum::attention::hopper {
 
@@ -9,6 +10,9 @@ struct ForwardCall {
   TensorMap q, k, v, output;
   CacheStrides k_strides, v_strides;
   Call call;
+
+  template <class O> DEVICE KeyArray<typename O::K> keys() const { return {call.k, k, k_strides}; }
+  template <class O> DEVICE KeyArray<typename O::V> values() const { return {call.v, v, v_strides}; }
 };
 
 // In step with tiling.py. Float8 lands in raw stages first: all of it if it is widened, and else the values.
@@ -26,9 +30,9 @@ template <class O> struct ForwardMemory {
   using RawKeys = SwizzledTile<O::kKeys, O::kKeyColumns, 1>;
   using RawValues = SwizzledTile<O::kKeys, O::kValueColumns, 1>;
   using Box = Outbox<(O::kValueColumns > 64 ? 128 : 64)>;
-  using Room = If<O::kStashesInOutbox, SharedStash<16, O::kValueColumns>, Stash<16, O::kValueColumns>>;
+  using Room = Stash<16, O::kValueColumns, O::kStashInRegisters, O::kStashInShared>;
   using Stream = Ring<O::kStages>;
-  static constexpr int kBoxPitch = O::kStashesInOutbox ? 2 * Box::kBytes : Box::kBytes;
+  static constexpr int kBoxPitch = Room::kSharedBytes > Box::kBytes ? Room::kSharedBytes : Box::kBytes;
   static constexpr int kRawBytes = kWidens && RawKeys::kBytes > RawValues::kBytes ? RawKeys::kBytes : RawValues::kBytes;
   static constexpr int kKeysAt = O::kGroups * QueryTile::kBytes, kValuesAt = kKeysAt + O::kStages * KeyTile::kBytes;
   static constexpr int kRawAt = kValuesAt + O::kStages * ValueTile::kBytes;
@@ -131,8 +135,8 @@ template <class O> DEVICE void prefetch_first_tiles(const ForwardCall& given) {
   const ForwardWork work = find_forward_work<O>(given.call, blockIdx.x);
   KeyWalk<O> walk(given.call, work.sequence, work.head * O::kHeadsPerTile / given.call.group, work.tiles.begin * O::kKeys);
   ROLLED for (int left = min(work.tiles.size(), O::kPrefetched); left > 0; --left, walk.advance()) {
-    walk.template prefetch<SwizzledTile<O::kKeys, O::kKeyColumns, kItemBytes>>(given.k, given.k_strides);
-    walk.template prefetch<SwizzledTile<O::kKeys, O::kValueColumns, kItemBytes>>(given.v, given.v_strides);
+    walk.template prefetch<SwizzledTile<O::kKeys, O::kKeyColumns, kItemBytes>>(given.keys<O>());
+    walk.template prefetch<SwizzledTile<O::kKeys, O::kValueColumns, kItemBytes>>(given.values<O>());
   }
 }
 
@@ -140,16 +144,16 @@ template <class O> DEVICE void prefetch_first_tiles(const ForwardCall& given) {
 template <class O> DEVICE void load_halves(const ForwardCall& given) {
   const ForwardMemory<O> memory;
   WorkBoard board = memory.board();
-  auto load_all = [&](bool leads, auto ring, auto first, const TensorMap& map, CacheStrides strides) {
+  auto load_all = [&](bool leads, auto ring, auto first, auto array) {
     board.each([&](const ForwardWork& work) {
-      auto load = [&](const KeyWalk<O>& walk) { walk.load(ring, first, first.kBytes, map, strides); };
+      auto load = [&](const KeyWalk<O>& walk) { walk.load(ring, first, first.kBytes, array); };
       each_key_tile<O>(given.call, board, work, leads, load);
     });
     ring.drain();
   };
   if (warp() == 0) deal_and_load_queries<O>(given);
-  else if (warp() == 1) load_all(true, memory.key_ring(), memory.keys(0), given.k, given.k_strides);
-  else if (warp() == 2) load_all(false, memory.value_ring(), memory.values(0), given.v, given.v_strides);
+  else if (warp() == 1) load_all(true, memory.key_ring(), memory.keys(0), given.keys<O>());
+  else if (warp() == 2) load_all(false, memory.value_ring(), memory.values(0), given.values<O>());
 }
 
 }  // namespace allsum::attention::hopper

@@ -3,12 +3,12 @@
 import struct
 
 from allsum.kernels.attention.invocation import cache_unit
+from allsum.kernels.attention.problem import Problem
 from allsum.kernels.operands import VECTOR_BYTES
 from allsum.kernels.tiles.hopper.tensor_map import NO_MAP, Axis, tensor_map
 from allsum.kernels.tiles.program import Piece, Placed
 
-NO_STRIDES = bytes(8)
-
+_NO_STRIDES = bytes(8)
 _FAR = 1 << 30
 _LAP_BYTES = 2**64 // _FAR
 
@@ -31,8 +31,12 @@ def row_map(placed: Placed, box_rows: int) -> Piece:
     return _packed_map(placed, Axis(_axis(placed, "r").length + 1, placed.stride("r")), box_rows)
 
 
-def cache_map(placed: Placed, box_rows: int) -> tuple[Piece, bytes]:
-    """The map, and its `CacheStrides`."""
+def key_map(placed: Placed, box_rows: int, problem: Problem) -> tuple[Piece, bytes]:
+    """The map of keys or values, and its `CacheStrides`. Rows that are gathered need neither."""
+    if not box_rows:
+        return NO_MAP, _NO_STRIDES
+    if problem.family != "fwd_splitkv":
+        return row_map(placed, box_rows), _NO_STRIDES
     unit = cache_unit(placed.operand)
     strides = struct.pack("2i", unit.page_stride, unit.row_stride)
     return _packed_map(placed, Axis(unit.span, unit.nbytes), box_rows), strides

@@ -66,6 +66,16 @@ template <int Stages> struct Ring {
     advance();
   }
 
+  // Every lane calls `copy(stage)`, which uses `copy_async`. Whoever gives that to the tensor cores must publish it.
+  template <class Copy> DEVICE void fill_by_lanes(Copy copy) {
+    wait_until_empty();
+    copy(stage);
+    full().expect_copies();
+    __syncwarp();
+    full().arrive(lane() == 0);
+    advance();
+  }
+
   // In place of `fill`, by each warp that has stored its share of the stage.
   DEVICE void announce() {
     publish_shared();

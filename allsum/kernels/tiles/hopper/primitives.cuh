@@ -50,6 +50,10 @@ struct Barrier {
   DEVICE void arrive_and_expect(uint32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // The phase also lasts until this thread's `copy_async` so far have landed. It counts as no arrival.
+  DEVICE void expect_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   // A new barrier counts as having ended a phase of parity 1.
   DEVICE bool has_ended(uint32 parity) const {
     uint32 ended;
@@ -75,7 +79,7 @@ DEVICE void share_barriers() {
   cluster_wait();
 }
 
-// Lets the copy engine and the tensor cores see what this thread has stored in shared memory.
+// Lets the copy engine and the tensor cores see what this thread has stored in shared memory, or has waited for.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The inverse of `load_matrices<false>`.
@@ -108,6 +112,13 @@ struct Corner {
 };
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// The cache policy of what is read only once: it is the first to leave L2.
+DEVICE uint64 evict_first() {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 #define ALLSUM_BOX "l"(&map), "r"(column), "r"(at.row), "r"(at.outer[0]), "r"(at.outer[1]), "r"(at.outer[2])
 

@@ -1,4 +1,4 @@
-// Swizzled tiles, their loads by the copy engine, and their products by groups of four warps.
+// Swizzled tiles, their loads, and their products by groups of four warps.
 #pragma once
 
 #include "kernels/tiles/hopper/primitives.cuh"
@@ -12,7 +12,7 @@ constexpr int kGroupRows = 64, kGroupThreads = 128;
 // That is the 128-byte swizzle of both TMA and wgmma. It goes by address, so a tile starts on a multiple of 1024.
 template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
   static constexpr int kPitch = 128, kPanelColumns = kPitch / ElementBytes, kPanelBytes = Rows * kPitch;
-  static constexpr int kBytes = (Columns + kPanelColumns - 1) / kPanelColumns * kPanelBytes;
+  static constexpr int kPanels = (Columns + kPanelColumns - 1) / kPanelColumns, kBytes = kPanels * kPanelBytes;
   uint32 address;
 
   static DEVICE int offset(uint32 row, uint32 column) {
@@ -34,13 +34,31 @@ template <int Rows, int Columns, int ElementBytes = 2> struct SwizzledTile {
     return address + (offset(row + lane() % 16, column) ^ (lane() / 16 ^ lane() % 8) * 16);
   }
 
+  template <bool Once> DEVICE void load_panel(int panel, const TensorMap& map, Corner corner, Barrier landed) const {
+    load_box<Once>(address + panel * kPanelBytes, map, panel * kPanelColumns, corner, landed);
+  }
   template <bool Once = false> DEVICE void load(const TensorMap& map, Corner corner, Barrier landed) const {
-    UNROLL for (int column = 0; column < Columns; column += kPanelColumns) {
-      load_box<Once>(address + offset(0, column), map, column, corner, landed);
-    }
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) load_panel<Once>(panel, map, corner, landed);
   }
   static DEVICE void prefetch(const TensorMap& map, Corner corner) {
     UNROLL for (int column = 0; column < Columns; column += kPanelColumns) prefetch_box(map, column, corner);
+  }
+
+  // One warp copies rows of `Width` from anywhere. Lane l has the address of row 32 i + l in `sources[i]`.
+  // An address of 0 gives zeros.
+  template <int Width> DEVICE void gather(const uint64* sources) const {
+    constexpr int kLanesPerRow = 8, kRowsPerPass = 32 / kLanesPerRow;
+    const int own_row = lane() / kLanesPerRow, own_bytes = lane() % kLanesPerRow * 16;
+    const int own_column = own_bytes / ElementBytes;
+    UNROLL for (int row = 0; row < Rows; row += kRowsPerPass) {
+      const uint64 source = from_lane(sources[row / 32], row % 32 + own_row);
+      const uint32 target = unit_address(row % 8 + own_row, own_column) + offset(row / 8 * 8, 0);
+      UNROLL for (int column = 0; column < Columns; column += kPanelColumns) {
+        const bool is_inside = column + kPanelColumns <= Width || column + own_column < Width;
+        const char* unit = reinterpret_cast<const char*>(source) + own_bytes + column * ElementBytes;
+        copy_async(target + offset(0, column), unit, source && is_inside);
+      }
+    }
   }
 };
 
