@@ -164,8 +164,9 @@ def float32(torch: Any) -> Iterator[Case]:
 def in_pages(torch: Any, arrays: Sequence[Any], page_size: int) -> tuple[Sequence[Any], Any]:
     """Caches of shuffled pages, and their block table."""
     batch, _, keys, _ = arrays[0].shape
-    order = torch.randperm(batch * keys // page_size, device="cuda")
-    caches = [x.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1)[order] for x in arrays]
+    pages, padding = -(-keys // page_size), (0, 0, 0, -keys % page_size)
+    order, padded = torch.randperm(batch * pages, device="cuda"), (torch.nn.functional.pad(x, padding) for x in arrays)
+    caches = [x.unflatten(2, (pages, page_size)).transpose(1, 2).flatten(0, 1)[order] for x in padded]
     return caches, order.argsort().int().view(batch, -1)
 
 

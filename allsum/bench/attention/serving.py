@@ -25,6 +25,7 @@ from allsum.kernels import flash_attention, flash_attention_decode, flash_attent
 
 HEADS, KEY_HEADS, DIM = 32, 8, 128
 PROMPT_TOKENS = 8192
+ODD_PAGE_SIZES = (17, 1)  # which fit no tile
 CHUNK_TOKENS, SINGLE_TOKENS, STEP_KEYS = 2048, 63, 4096
 INVARIANT_BATCHES, INVARIANT_KEYS = (1, 16, 64), (512, 4096, 32768)
 
@@ -36,15 +37,15 @@ def _sequences(torch: Any, batch: int, queries: int, keys: int) -> list[Any]:
     return [q, *normal(torch, 2, (batch, KEY_HEADS, keys, DIM), torch.bfloat16), lengths]
 
 
-def paged_prefill(torch: Any) -> Iterator[Case]:
+def paged_prefill(torch: Any, name: str = "paged", page_size: int = PAGE_SIZE) -> Iterator[Case]:
     q, k, v, lengths = _sequences(torch, 1, PROMPT_TOKENS, PROMPT_TOKENS)
-    caches, table = in_pages(torch, (k, v), PAGE_SIZE)
+    caches, table = in_pages(torch, (k, v), page_size)
     contenders = {
         "allsum": lambda: [flash_attention_decode(q, *caches, lengths, block_table=table, causal=True)],  # type: ignore[call-arg]
         "own": lambda: [flash_attention(q, k, v, causal=True)],
     }
     labels, work = (
-        labels_of("paged", "forward", 1, PROMPT_TOKENS, DIM, True),
+        labels_of(name, "forward", 1, PROMPT_TOKENS, DIM, True),
         teraflops(HEADS, PROMPT_TOKENS, DIM, True),
     )
     yield Case(labels, work, "TFLOP/s", contenders, last_head, plain(torch, *map(last_head, (q, k, v)), causal=True))
@@ -75,15 +76,17 @@ def step(torch: Any) -> Iterator[Case]:
     yield Case(labels, 1e-3, "1/ms", {"allsum": together, "own": apart}, lambda x: x, expected, timing="graph")
 
 
-def _decode_beside(torch: Any, name: str, batch: int, keys: int, dtype: Any, **options: Any) -> Case:
-    """Over pages of `dtype` with `options`, beside bfloat16 without them."""
+def _decode_beside(
+    torch: Any, name: str, batch: int, keys: int, dtype: Any, page_size: int = PAGE_SIZE, **options: Any
+) -> Case:
+    """Over such pages with `options`, beside the usual pages of bfloat16 without them."""
     q, k, v, lengths = _sequences(torch, batch, 1, keys)
-    pages, table = in_pages(torch, (k, v), PAGE_SIZE)
-    ours, usual = in_turn([x.to(dtype) for x in pages]), in_turn(pages)
-    decode: Any = functools.partial(flash_attention_decode, block_table=table)
+    (pages, table), (usual_pages, usual_table) = (in_pages(torch, (k, v), size) for size in (page_size, PAGE_SIZE))
+    ours, usual = in_turn([x.to(dtype) for x in pages]), in_turn(usual_pages)
+    decode: Any = flash_attention_decode
     contenders = {
-        "allsum": lambda: [decode(q, *next(ours), lengths, **options)],
-        "own": lambda: [decode(q, *next(usual), lengths)],
+        "allsum": lambda: [decode(q, *next(ours), lengths, block_table=table, **options)],
+        "own": lambda: [decode(q, *next(usual), lengths, block_table=usual_table)],
     }
     expected, of_usual = (
         plain(torch, last_head(q), *(last_head(x).to(each) for x in (k, v))) for each in (dtype, k.dtype)
@@ -96,6 +99,13 @@ def float8_caches(torch: Any) -> Iterator[Case]:
     """The rate counts the bytes of bfloat16 on both sides."""
     for batch, keys in DECODES:
         yield _decode_beside(torch, "float8-cache", batch, keys, torch.float8_e4m3fn)
+
+
+def odd_pages(torch: Any) -> Iterator[Case]:
+    for page_size in ODD_PAGE_SIZES:
+        yield from paged_prefill(torch, name := f"pages-of-{page_size}", page_size)
+        for batch, keys in DECODES:
+            yield _decode_beside(torch, name, batch, keys, torch.bfloat16, page_size)
 
 
 def _invariant_forward(torch: Any, dim: int, causal: bool, length: int) -> Case:

@@ -125,6 +125,7 @@ _SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "uneven": lambda: map(measure, cases.uneven(_import_torch())),
     "float8": lambda: map(measure, cases.float8(_import_torch())),
     "paged": lambda: map(measure, serving.paged_prefill(_import_torch())),
+    "odd-pages": lambda: map(measure, serving.odd_pages(_import_torch())),
     "step": lambda: map(measure, serving.step(_import_torch())),
     "float8-cache": lambda: map(measure, serving.float8_caches(_import_torch())),
     "invariant": lambda: map(measure, serving.invariant(_import_torch())),
