@@ -89,16 +89,17 @@ def test_paged_caches_of_any_page_size(device, dtype, dim, page_size, heads, que
         ("float8_e4m3fn", "float8_e4m3fn", (128, 128), 19, {"float8_products": True}),
     ],
 )
-def test_pages_that_fit_no_tile_give_the_bits_of_a_contiguous_cache(
-    dtype, cache_dtype, dims, page_size, options, queries
-):
+def test_pages_that_fit_no_tile_give_the_bits_of_pages_that_do(dtype, cache_dtype, dims, page_size, options, queries):
     """On Hopper, warps gather these where the copy engine loads those. Each block has several works of many tiles."""
     lengths = np.int32([0, 1, 1500, 1111] * 6)
     q, (_, k, v, _) = normal(0, 24, 16, queries, dims[0], dtype=dtype), inputs(cache_dtype, 24, 8, 8, 1, 1500, *dims)
-    *caches, table = paged(k, v, lengths, page_size)
     options = {"causal": True, "return_lse": True, "num_splits": 1} | options
-    results = on("cuda", flash_attention_decode, q, *caches, lengths, block_table=table, **options)
-    for result, expected in zip(results, on("cuda", flash_attention_decode, q, k, v, lengths, **options), strict=True):
+
+    def decode(k_cache, v_cache, table):
+        return on("cuda", flash_attention_decode, q, k_cache, v_cache, lengths, block_table=table, **options)
+
+    fitting = (k, v, None) if "cache_starts" in options else paged(k, v, lengths, 64)  # after a start, no pages fit
+    for result, expected in zip(decode(*paged(k, v, lengths, page_size)), decode(*fitting), strict=True):
         assert_same_bits(result, expected)
 
 
