@@ -6,7 +6,15 @@ import random
 import numpy as np
 import pytest
 
-from allsum.kernels import FlashAttentionConfig, flash_attention, flash_attention_decode, flash_attention_varlen
+from allsum.kernels import (
+    FlashAttentionConfig,
+    FmhaProblem,
+    flash_attention,
+    flash_attention_decode,
+    flash_attention_varlen,
+)
+from allsum.kernels.attention.hopper import tiling as hopper_tiling
+from allsum.kernels.attention.tiling import invariant_tiles
 from tests.kernels.attention.helpers import (
     HALVES,
     assert_forward,
@@ -167,6 +175,24 @@ def test_a_float8_cache_has_the_bits_of_its_widened_values_in_prefill_and_decode
         arrays = q[:, :, -queries:], k, v, np.int32([2300])
         output = on(device, flash_attention_decode, *arrays, num_splits=splits, **options)
         assert_same_bits(output, expected[:, :, -queries:])
+
+
+@pytest.mark.parametrize("dim", [40, 64, 72, 128, 136, 256])
+def test_every_kernel_on_hopper_has_the_same_tile_of_keys(dim):
+    """The bits follow it, and each family chooses its own."""
+    shape = {"nhead_q": 48, "nhead_k": 2, "seqlen_q": 2300, "seqlen_k": 2300, "hdim_q": dim, "hdim_v": dim}
+    for batch, float8_keys, splits in itertools.product((1, 8), (False, True), (1, 3)):
+        problem = FmhaProblem(
+            arch="sm_90",
+            data_type="bf16",
+            invariant=True,
+            batch=batch,
+            float8_keys=float8_keys,
+            num_splits=splits,
+            **shape,
+        )
+        keys = hopper_tiling.forward_tiles(problem, 132).keys, hopper_tiling.decode_tiles(problem).keys
+        assert set(keys) == {invariant_tiles(problem).keys}
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
